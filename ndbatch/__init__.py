@@ -1,0 +1,7 @@
+"""Exact, fast mini-batches from numpy, CSR and HDF5, for numpy, torch and JAX."""
+
+from ndbatch.batch import DataBatch, DataDesc
+from ndbatch.ndarray_iter import NDArrayIter
+
+__all__ = ["DataBatch", "DataDesc", "NDArrayIter"]
+__version__ = "0.1.0"

@@ -1,0 +1,37 @@
+"""numpy in, framework out. A framework is imported only when it is asked for."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ndbatch.adapters.base import Adapter, Form
+
+__all__ = ["Adapter", "Form", "open_adapter"]
+
+_FRAMEWORKS = {"torch": "TorchAdapter", "jax": "JaxAdapter"}
+
+
+def open_adapter(backend: str, device: Any) -> Adapter:
+    """Return the adapter for the user's `backend` and `device`."""
+    if not isinstance(backend, str) or backend not in ("numpy", *_FRAMEWORKS):
+        raise ValueError(f"backend={backend!r} is unknown. Use 'numpy', 'torch' or 'jax'.")
+    if backend == "numpy":
+        if device is not None:
+            raise ValueError(
+                f"device={device!r} means nothing to backend='numpy'. "
+                "Add backend='torch' or backend='jax', or leave device out."
+            )
+        return Adapter()
+    try:
+        module = importlib.import_module(f"{__name__}.{backend}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != backend:
+            raise
+        raise ModuleNotFoundError(
+            f"backend={backend!r} needs {backend}, which is not installed. "
+            f"Run `pip install {backend}`, or use backend='numpy'.",
+            name=backend,
+        ) from None
+    adapter: Adapter = getattr(module, _FRAMEWORKS[backend])(device)
+    return adapter

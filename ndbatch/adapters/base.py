@@ -1,0 +1,52 @@
+"""What a backend is, and the numpy one, which the others build on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import Array, DType, Rows
+from ndbatch.batch import DataBatch, Schema, assemble
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What a backend is told of one input, so that it can refuse it before any batch is read."""
+
+    title: str
+    #: The shape of its largest batch.
+    shape: tuple[int, ...]
+    axis: int
+    sparse: bool
+    #: If sparse: a count of stored values that a batch exceeds rarely or never.
+    stored: int = 1
+
+
+class Adapter:
+    """Turns numpy and scipy batches into a backend's. This one leaves them as they are."""
+
+    def dtype(self, title: str, dtype: DType) -> DType:
+        """Return the dtype in which values of `dtype` are delivered, or raise TypeError."""
+        return dtype
+
+    def accept(self, forms: Sequence[Form]) -> None:
+        """Prepare for these inputs, or raise if they cannot be delivered."""
+
+    def accept_rows(self, batch_sizes: Iterable[int], highest_row: int) -> None:
+        """Raise if batches of these sizes, or their row numbers, cannot be delivered."""
+
+    def deliver(
+        self, pieces: list[Any], schema: Schema, rows: Rows, batch_size: int, pad: int
+    ) -> list[DataBatch]:
+        """Make batches from each input's run of arrays, which the batches then own."""
+        return assemble(pieces, (schema, rows, batch_size, np.asarray), pad)
+
+
+def plain(array: Array) -> Array:
+    """Return `array`, or a copy if a framework could not share its memory."""
+    flags = array.flags
+    # numpy calls an axis of length 1 contiguous whatever its stride, but torch does not.
+    return array if flags.carray and min(array.strides) >= 0 else array.copy()

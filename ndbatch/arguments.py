@@ -1,0 +1,55 @@
+"""Checks of single arguments."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    """Return `value` if it is an integer of at least `least`."""
+    wanted = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass {wanted}.") from None
+    if number < least:
+        raise ValueError(f"{name}={number} is too small. Pass {wanted}.")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return `value` if it is a boolean, or the 0 or 1 that older scripts pass for one."""
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ValueError(f"{name}={value!r} is unknown. Pass True or False.")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Sequence[str]) -> str:
+    """Return `value` if it is one of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name}={value!r} is unknown. Use {', '.join(map(repr, options))}.")
+    return value
+
+
+def layout(value: Any) -> str:
+    """Return `value` if it names one batch axis."""
+    if not isinstance(value, str) or value.count("N") != 1:
+        raise ValueError(
+            f"layout={value!r} does not name one batch axis. "
+            "Pass a string with exactly one N, such as 'NCHW' or 'TN'."
+        )
+    return value
+
+
+def seed(value: Any, needed: bool) -> int:
+    """Return the seed. Without one, numpy's global generator is touched only if one is needed."""
+    if value is not None:
+        return integer("seed", value, 0)
+    # 53 bits survive any JSON reader.
+    return int(np.random.randint(2**53, dtype=np.int64)) if needed else 0

@@ -1,0 +1,38 @@
+"""The array types that pass between the layers, and their dtypes in numpy's terms."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = "np.dtype[Any]"
+Rows: TypeAlias = NDArray[np.int64]
+#: Some rows of one input: a numpy array, or a scipy CSR matrix (scipy ships no types).
+Column: TypeAlias = Any
+
+
+def numpy_dtype(dtype: Any) -> DType:
+    """Return the numpy dtype for anything that numpy, torch or JAX takes as one."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    if isinstance(dtype, str) and dtype.startswith(("bfloat16", "float8_")):
+        try:
+            importlib.import_module("ml_dtypes")  # Importing it teaches numpy these names.
+        except ImportError:
+            raise TypeError(f"numpy has no {dtype} until you `pip install ml_dtypes`") from None
+    result: DType = np.dtype(dtype)
+    return result
+
+
+def is_number(dtype: DType) -> bool:
+    """Say whether `dtype` holds booleans or numbers, counting extensions such as bfloat16."""
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def native(dtype: DType) -> DType:
+    """Return a numeric `dtype` in this machine's byte order, under its usual name."""
+    return np.dtype(f"{dtype.kind}{dtype.itemsize}") if dtype.kind in "biufc" else dtype

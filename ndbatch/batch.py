@@ -1,0 +1,241 @@
+"""What the user is handed: `DataBatch` and `DataDesc`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndbatch.arrays import Array, DType, Rows, numpy_dtype
+
+
+class _NameAndShape(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
+class DataDesc(_NameAndShape):
+    """The named tuple `(name, shape)` of one input's batches, with a `dtype` and a `layout`.
+
+    `dtype` is a numpy dtype under every backend.
+
+    >>> desc = DataDesc("tokens", (35, 8), "int32", "TN")
+    >>> name, shape = desc
+    >>> shape[DataDesc.get_batch_axis(desc.layout)]
+    8
+    """
+
+    dtype: DType
+    layout: str | None
+
+    def __new__(
+        cls, name: str, shape: Iterable[int], dtype: Any = np.float32, layout: str | None = "NCHW"
+    ) -> DataDesc:
+        desc = super().__new__(cls, name, tuple(shape))
+        desc.dtype = numpy_dtype(dtype)
+        desc.layout = layout
+        return desc
+
+    def _replace(self, **changes: Any) -> DataDesc:
+        return DataDesc(**{**self._asdict(), **vars(self), **changes})
+
+    def __repr__(self) -> str:
+        return f"DataDesc[{self.name},{self.shape},{self.dtype},{self.layout}]"
+
+    @staticmethod
+    def get_batch_axis(layout: str | None) -> int:
+        """Return the place of `N` in `layout`: 0 for `None`, and -1 if it has none."""
+        return 0 if layout is None else layout.find("N")
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The names and layouts of a batch's arrays, data first and then labels."""
+
+    names: tuple[str, ...]
+    layouts: tuple[str | None, ...]
+    data_count: int
+
+
+#: The schema, the rows of some batches, the batch size, and the way into the backend.
+Origin = tuple[Schema, Rows, int, Callable[[Array], Any]]
+
+
+class DataBatch:
+    """One batch: lists of `data` and `label` arrays, and an account of its rows.
+
+    `index` is the source row at each position. The last `pad` positions are filler, and `mask`
+    is false on exactly those. `index` and `mask` are arrays of the same backend as the data.
+
+    >>> batch = DataBatch([np.zeros((3, 2))], [np.array([7, 8, 7])], pad=1)
+    >>> x, y = batch
+    >>> y[batch.mask]
+    array([7, 8])
+    """
+
+    # An iterator makes a million of these a second, so it sets only `data`, `label`, `pad`,
+    # `_origin` and `_place` (see `assemble`). The rest is worked out when first asked for.
+    data: list[Any]
+    label: list[Any]
+    bucket_key: Any = None
+    _origin: Origin | None = None
+    _place: int
+
+    def __init__(
+        self,
+        data: Sequence[Any] | None,
+        label: Sequence[Any] | None = None,
+        pad: int | None = None,
+        index: Any = None,
+        bucket_key: Any = None,
+        provide_data: Sequence[Any] | None = None,
+        provide_label: Sequence[Any] | None = None,
+    ) -> None:
+        self.data, self.label = _listed("data", data), _listed("label", label)
+        self.pad = pad or 0
+        self.index = index
+        self.bucket_key = bucket_key
+        self.provide_data = None if provide_data is None else list(provide_data)
+        self.provide_label = None if provide_label is None else list(provide_label)
+
+    @cached_property
+    def pad(self) -> Any:
+        """The number of filler rows: an int, or an array where JAX traces or stacks the batch."""
+        filler = (~self.mask).sum(-1)
+        try:
+            return int(filler) if filler.ndim == 0 else filler
+        except TypeError:  # A tracer.
+            return filler
+
+    @cached_property
+    def index(self) -> Any:
+        """The source row at each position."""
+        return self._origin and self._origin[3](self._rows(self._origin))
+
+    @cached_property
+    def mask(self) -> Any:
+        """True on real rows and false on filler."""
+        if self._origin is None:
+            layout = self._schema.layouts[0] if self._schema.layouts else None
+            size = np.shape(self.data[0])[max(0, DataDesc.get_batch_axis(layout))]
+            return np.arange(size) < size - self.pad
+        size = len(self._rows(self._origin))
+        return self._origin[3](np.arange(size) < size - self.pad)
+
+    @cached_property
+    def lengths(self) -> dict[str, Any]:
+        """The unpadded row lengths by name, for those inputs whose rows differ in length."""
+        return {}
+
+    @cached_property
+    def provide_data(self) -> list[Any] | None:
+        """A `DataDesc` for each array in `data`."""
+        return self._describe(self.data, slice(self._schema.data_count))
+
+    @cached_property
+    def provide_label(self) -> list[Any] | None:
+        """A `DataDesc` for each array in `label`."""
+        return self._describe(self.label, slice(self._schema.data_count, None))
+
+    def to(self, device: Any, non_blocking: bool = False) -> DataBatch:
+        """Return a batch of torch tensors with everything on `device`."""
+        if not any(hasattr(array, "to") for array in self):
+            raise TypeError(
+                f"Only a batch of torch tensors can be moved to {device!r}. "
+                "Build the iterator with backend='torch'."
+            )
+
+        def move(array: Any) -> Any:
+            if not hasattr(array, "to"):
+                return array
+            return array.to(device=device, non_blocking=non_blocking)
+
+        moved = copy.copy(self)
+        moved.data, moved.label = list(map(move, self.data)), list(map(move, self.label))
+        moved.index, moved.mask = move(self.index), move(self.mask)
+        moved.lengths = {name: move(array) for name, array in self.lengths.items()}
+        return moved
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data + self.label)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._schema.names
+
+    def __getitem__(self, name: str) -> Any:
+        names = self._schema.names
+        if name not in names:
+            raise KeyError(f"The batch has no input named {name!r}. Use one of {list(names)}.")
+        return (self.data + self.label)[names.index(name)]
+
+    def __repr__(self) -> str:
+        data, label = (
+            [tuple(getattr(array, "shape", ())) for array in arrays]
+            for arrays in (self.data, self.label)
+        )
+        return f"DataBatch(data shapes: {data}, label shapes: {label})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._origin is None:
+            return vars(self)
+        worked_out = {"index": self.index, "mask": self.mask, "_schema": self._schema}
+        return {**vars(self), **worked_out, "_origin": None}
+
+    @cached_property
+    def _schema(self) -> Schema:
+        if self._origin is not None:
+            return self._origin[0]
+        data = self.provide_data or []
+        descs = [*data, *(self.provide_label or [])] if len(data) == len(self.data) else []
+        layouts = tuple(getattr(desc, "layout", None) for desc in descs)
+        return Schema(tuple(desc[0] for desc in descs), layouts, len(self.data))
+
+    def _rows(self, origin: Origin) -> Rows:
+        _, rows, batch_size, _ = origin
+        return rows[self._place * batch_size : (self._place + 1) * batch_size]
+
+    def _describe(self, arrays: list[Any], part: slice) -> list[Any] | None:
+        names, layouts = self._schema.names[part], self._schema.layouts[part]
+        if len(names) != len(arrays):
+            return None
+        return [
+            DataDesc(name, array.shape, array.dtype, layout)
+            for name, array, layout in zip(names, arrays, layouts, strict=True)
+        ]
+
+
+def _listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
+    if arrays is not None and not isinstance(arrays, list | tuple):
+        raise TypeError(
+            f"{argument} is a {type(arrays).__name__}, but DataBatch takes a list of arrays. "
+            f"Pass [{argument}]."
+        )
+    return list(arrays or ())
+
+
+def assemble(pieces: Sequence[Iterable[Any]], origin: Origin, pad: int) -> list[DataBatch]:
+    """Make batches from each input's run of arrays. Only the last batch has filler."""
+    count = origin[0].data_count
+    data, labels = _by_batch(pieces[:count]), _by_batch(pieces[count:])
+    batches = []
+    new = object.__new__
+    for place, arrays in enumerate(data):
+        batch = new(DataBatch)
+        batch.data = arrays
+        batch.label = labels[place] if labels else []
+        batch.pad = 0
+        batch._origin = origin
+        batch._place = place
+        batches.append(batch)
+    batches[-1].pad = pad
+    return batches
+
+
+def _by_batch(pieces: Sequence[Iterable[Any]]) -> list[list[Any]]:
+    if len(pieces) == 1:  # The usual case, at a third of the cost.
+        return [[array] for array in pieces[0]]
+    return list(map(list, zip(*pieces, strict=True)))

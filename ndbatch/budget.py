@@ -1,0 +1,136 @@
+"""How `buffer_bytes` and `num_workers` are spent. Nothing here changes what a batch holds."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ndbatch.cutting import PINNED_BYTES
+from ndbatch.fields import Field
+from ndbatch.plan import Plan
+from ndbatch.sources import SlowSource
+from ndbatch.workers import usable_cores
+
+# A block of this size spreads Python's overhead, and is still in the cache when it is used.
+_BLOCK_BYTES = 2**18
+# Rows are planned this many at a time when no source gains from a longer view.
+_SPAN_ROWS = 2**15
+_ROW_NUMBER_BYTES = 8
+# Decoding threads may use this much scratch memory beside an eighth of the buffer.
+_SCRATCH_BYTES = 24 * 2**20
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The sizes of reading ahead. A *span* is planned at once, and a *block* gathered at once."""
+
+    threads: int
+    span_batches: int
+    block_batches: int
+    #: How many blocks are prepared ahead on the threads.
+    blocks_ahead: int
+    #: The slow fields that are decoded once and kept: true if all rows between the first and
+    #: the last selected one are held, and false if only the selected ones are.
+    kept: dict[str, bool]
+
+
+def allocate(
+    fields: list[Field], plan: Plan, transformed: bool, num_workers: int | None, buffer_bytes: int
+) -> Budget:
+    """Share out the buffer and the threads."""
+    slow = {field.name: field.source for field in fields if isinstance(field.source, SlowSource)}
+    batch_bytes = plan.batch_rows * (sum(field.row_bytes for field in fields) + _ROW_NUMBER_BYTES)
+    _check_fits(plan, batch_bytes)
+    threads = _threads(list(slow.values()), num_workers, buffer_bytes)
+    # Gathering a sparse block has a high fixed cost, which a larger block spreads further.
+    block_bytes = PINNED_BYTES if any(field.sparse for field in fields) else _BLOCK_BYTES
+    # A transform may turn a few bytes into many, so it is never run for a block of batches.
+    block_batches = 1 if transformed else max(1, min(block_bytes, buffer_bytes) // batch_bytes)
+
+    blocks_ahead = 0
+    if transformed or not slow:
+        room = buffer_bytes // 4 if slow else buffer_bytes
+        blocks_ahead = min(2 * threads, room // (block_batches * batch_bytes))
+    room = buffer_bytes - blocks_ahead * block_batches * batch_bytes
+
+    kept, kept_bytes = _keep(slow, plan, room)
+    staged = [source for name, source in slow.items() if name not in kept]
+    room -= kept_bytes
+    if staged:
+        span_batches, threads = _staged_span(staged, plan, room, threads)
+    else:
+        # The threads drain at the end of a span, so it should be long beside their work.
+        blocks = max(1, _SPAN_ROWS // (block_batches * plan.batch_size), 16 * blocks_ahead)
+        span_batches = blocks * block_batches
+    return Budget(threads, span_batches, block_batches, blocks_ahead if threads else 0, kept)
+
+
+def _threads(slow: list[SlowSource], num_workers: int | None, buffer_bytes: int) -> int:
+    if num_workers is None:
+        num_workers = min(usable_cores(), max((s.useful_threads for s in slow), default=0))
+    scratch = max((source.scratch_bytes for source in slow), default=0)
+    if not scratch:
+        return num_workers
+    # The loop's own thread reads too, while it waits.
+    return max(0, min(num_workers, (_SCRATCH_BYTES + buffer_bytes // 8) // scratch - 1))
+
+
+def _keep(slow: dict[str, SlowSource], plan: Plan, room: int) -> tuple[dict[str, bool], int]:
+    """Choose the fields to keep across epochs, and return them with the memory that they take."""
+    stable = {name: source for name, source in slow.items() if source.stable}
+    if not stable:
+        return {}, 0
+    extent = len(plan.selection.extent())
+
+    def cost(source: SlowSource, whole: bool) -> int:
+        if whole:
+            return extent * source.row_bytes
+        return plan.size * (source.row_bytes + _ROW_NUMBER_BYTES)
+
+    if len(stable) == len(slow):
+        for whole in (True, False):
+            if (total := sum(cost(source, whole) for source in slow.values())) <= room:
+                return dict.fromkeys(slow, whole), total
+    # Not everything fits. Keep the small ones, such as labels, and leave most of the room to spans.
+    kept, total = {}, 0
+    for name, source in sorted(stable.items(), key=lambda item: item[1].row_bytes):
+        whole = cost(source, True) <= cost(source, False)
+        if total + cost(source, whole) <= room // 4:
+            kept[name] = whole
+            total += cost(source, whole)
+    return kept, total
+
+
+def _staged_span(staged: list[SlowSource], plan: Plan, room: int, threads: int) -> tuple[int, int]:
+    """Return the batches in a span that fills `room`, and the threads that are then allowed."""
+    row_bytes = sum(source.row_bytes for source in staged)
+    if 2 * plan.batch_rows * row_bytes > room:
+        threads = 0
+    # With threads, one span is read while another is delivered.
+    values = row_bytes * (2 if threads else 1)
+    # Sorting a span's rows by unit takes memory too: for each row, and more for each unit.
+    sorting = 8 + sum(24 + 48 // source.unit_rows for source in staged)
+    rows = room // max(values, (values + sorting) * 8 // 9)
+    return max(1, -(-rows // plan.batch_size)), threads
+
+
+def _check_fits(plan: Plan, batch_bytes: int) -> None:
+    memory = _memory_bytes()
+    if memory is not None and batch_bytes > memory:
+        raise ValueError(
+            f"batch_size={plan.batch_size} makes batches of {batch_bytes / 2**30:.1f} GiB, and "
+            f"this machine has {memory / 2**30:.1f} GiB of memory. Lower batch_size. For all rows "
+            "in one batch, use last_batch_handle='keep'."
+        )
+
+
+def _memory_bytes() -> int | None:
+    limits = []
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits, default=None)

@@ -1,0 +1,82 @@
+"""Casts that keep every value, apart from the rounding that a narrower type implies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import Array, Column, DType, is_number, numpy_dtype
+
+
+def parse_dtype(argument: str, value: Any, title: str, source: DType) -> DType:
+    """Check the dtype that `argument` asks of an input whose own dtype is `source`."""
+    try:
+        target = numpy_dtype(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{argument}={value!r} is not a dtype ({error}). Use one such as 'float32'."
+        ) from None
+    if target != source and not (is_number(target) and (is_number(source) or source.kind == "O")):
+        raise TypeError(
+            f"{argument}={value!r} cannot be applied to {title} of dtype {source}: only numbers "
+            f"are cast. Name the other inputs in a dict, as in {argument}={{'x': 'float32'}}, or "
+            "convert it with transform=."
+        )
+    if source.kind == "c" and target.kind != "c":
+        raise TypeError(
+            f"{argument}={value!r} would drop the imaginary part of {title}. "
+            "Use a complex dtype, or take .real or abs() in transform=."
+        )
+    return target
+
+
+def scipy_holds(dtype: DType) -> bool:
+    """Say whether scipy's sparse routines work on `dtype`."""
+    return dtype.isnative and dtype.char in "?bBhHiIlLqQfdgFDG"
+
+
+def cast(title: str, column: Column, target: DType, remedy: str) -> Column:
+    """Return `column` as `target`. A value out of that type's range is an OverflowError."""
+    if column.dtype == target and column.dtype.type is target.type:
+        return column
+    if not isinstance(column, np.ndarray):
+        values = cast(title, column.data, target, remedy)
+        return type(column)((values, column.indices, column.indptr), shape=column.shape)
+    if np.can_cast(column.dtype, target) or not column.size:
+        return column.astype(target)
+    if target.kind in "iu":
+        lost = _outside(column, np.iinfo(target))
+        if lost is None:
+            return column.astype(target)
+    else:
+        with np.errstate(over="ignore"):
+            result = column.astype(target)
+        lost = _overflowed(column, result)
+        if lost is None:
+            return result
+    raise OverflowError(f"{title} has the value {lost}, which {target} cannot hold. {remedy}")
+
+
+def _outside(values: Array, limits: np.iinfo[Any]) -> Any:
+    """Return a value that is not within `limits` once its fraction is dropped, if there is one."""
+    if values.dtype.kind not in "iufO":
+        values = values.astype(np.float64)
+    for extreme in (values.min(), values.max()):
+        if extreme != extreme or extreme in (np.inf, -np.inf):
+            return extreme
+        if not limits.min <= int(extreme) <= limits.max:  # Python's integers compare exactly.
+            return extreme
+    return None
+
+
+def _overflowed(values: Array, result: Array) -> Any:
+    """Return a finite value whose result is not, if there is one."""
+    finite = np.isfinite(result)
+    if finite.all():
+        return None
+    suspects = values[~finite]
+    if suspects.dtype.kind == "O":
+        suspects = suspects.astype(np.complex128 if result.dtype.kind == "c" else np.float64)
+    lost = suspects[np.isfinite(suspects)]
+    return lost[0] if len(lost) else None

@@ -1,0 +1,143 @@
+"""From the rows that were read to the batches that are delivered.
+
+The steps, in order: `dense`, `dtype`, `transform`, the backend's dtypes, cutting, the backend.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ndbatch.adapters import Adapter, Form
+from ndbatch.arrays import Column, Rows
+from ndbatch.batch import DataBatch, DataDesc, Schema
+from ndbatch.casting import cast, scipy_holds
+from ndbatch.cutting import cut
+from ndbatch.fields import Field
+from ndbatch.plan import Plan, transform_rng
+from ndbatch.sources import CsrSource, batch_axis
+
+Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+
+_ASKED = "Ask for a wider type with dtype= or label_dtype=."
+_NARROWED = "Call jax.config.update('jax_enable_x64', True) first."
+
+
+class Pipeline:
+    """The steps for one iterator's fields. It holds no position, and any thread may `prepare`."""
+
+    def __init__(
+        self,
+        fields: list[Field],
+        layout: str,
+        plan: Plan,
+        transform: Transform | None,
+        adapter: Adapter,
+    ) -> None:
+        self.fields, self.transform = fields, transform
+        self._layout, self._plan, self._adapter = layout, plan, adapter
+        self._schema: Schema | None = None
+        # The axis counts and sparseness of the transform's last output, which `_schema` is for.
+        self._form: list[tuple[int, bool]] = []
+        last = plan.size % plan.batch_size if plan.tail == "keep" else 0
+        adapter.accept_rows({plan.batch_rows, last} - {0}, plan.selection.extent()[-1])
+        #: The descriptors, which with a transform are not known before it has run.
+        self.descs: list[DataDesc] | None = None
+        if transform is None:
+            self._dtypes = [adapter.dtype(field.title, field.dtype) for field in fields]
+            shapes = [field.batch_shape(plan.batch_rows) for field in fields]
+            self._schema = schema = self._accept(shapes, [field.sparse for field in fields])
+            described = zip(schema.names, shapes, self._dtypes, schema.layouts, strict=True)
+            self.descs = [DataDesc(*desc) for desc in described]
+
+    def prepare(self, columns: list[Column], epoch: int, batch: int) -> list[Any]:
+        """Return each field's run of batches. With a transform, `columns` are one batch."""
+        size = self._plan.batch_size
+        columns = list(map(_as_asked, self.fields, columns))
+        if self.transform is None:
+            return [
+                cut(cast(field.title, column, dtype, _NARROWED), size, field.axis)
+                for field, column, dtype in zip(self.fields, columns, self._dtypes, strict=True)
+            ]
+        arrays = {
+            field.name: cut(column, size, field.axis)[0]
+            for field, column in zip(self.fields, columns, strict=True)
+        }
+        try:
+            output = self.transform(arrays, transform_rng(self._plan.seed, epoch, batch))
+        except StopIteration as error:  # It would look like the end of the epoch.
+            raise RuntimeError("transform raised StopIteration") from error
+        self._check_names(output)
+        return [[self._checked(f, output[f.name], columns[0].shape[0])] for f in self.fields]
+
+    def deliver(self, pieces: list[Any], rows: Rows, pad: int) -> list[DataBatch]:
+        """Make the backend's batches. This runs on the loop's thread, whose device they follow."""
+        schema = self._schema
+        if schema is None or self.transform is not None:
+            arrays = [piece[0] for piece in pieces]
+            form = [(array.ndim, scipy.sparse.issparse(array)) for array in arrays]
+            if schema is None or form != self._form:
+                sparse = [sparse for _, sparse in form]
+                schema = self._schema = self._accept([array.shape for array in arrays], sparse)
+                self._form = form
+        return self._adapter.deliver(pieces, schema, rows, self._plan.batch_size, pad)
+
+    def _accept(self, shapes: list[tuple[int, ...]], sparse: list[bool]) -> Schema:
+        forms = []
+        for field, shape, is_sparse in zip(self.fields, shapes, sparse, strict=True):
+            source, stored = field.source, 1
+            if is_sparse and isinstance(source, CsrSource):
+                stored = source.stored_bound(self._plan.batch_rows)
+            axis = batch_axis(field.title, shape, self._layout)
+            forms.append(Form(field.title, shape, axis, is_sparse, stored))
+        self._adapter.accept(forms)
+        layout = self._layout
+        return Schema(
+            tuple(field.name for field in self.fields),
+            tuple(layout if layout[form.axis] == "N" else "N" for form in forms),
+            sum(field.role == "data" for field in self.fields),
+        )
+
+    def _check_names(self, output: object) -> None:
+        names = [field.name for field in self.fields]
+        if not isinstance(output, Mapping):
+            raise TypeError(
+                f"transform returned a {type(output).__name__}. Return a dict with keys {names}."
+            )
+        if output.keys() != set(names):
+            raise ValueError(
+                f"transform returned the keys {list(output)}. Return exactly the keys {names}."
+            )
+
+    def _checked(self, field: Field, array: Any, rows: int) -> Column:
+        """Check one output of the transform, and make it fit for the backend."""
+        title = f"The transform's output for {field.title}"
+        if scipy.sparse.issparse(array):
+            if array.ndim != 2 or self._layout[0] != "N" or not scipy_holds(array.dtype):
+                raise ValueError(
+                    f"{title} is sparse, which needs two axes, N first in layout and a dtype that "
+                    f"scipy supports, not {array.shape}, {self._layout!r} and {array.dtype}."
+                )
+            # The transform may have edited the indices in place, behind scipy's cached flags.
+            csr = array.tocsr()
+            array = type(csr)((csr.data, csr.indices, csr.indptr), shape=csr.shape, copy=True)
+            array.check_format()
+            array.sum_duplicates()
+        else:
+            array = np.asarray(array)
+        found = array.shape[batch_axis(title, array.shape, self._layout)]
+        if found != rows:
+            raise ValueError(
+                f"{title} has {found} rows, not the {rows} that it was given. A transform keeps "
+                "the rows and their order; choose rows with rows=."
+            )
+        return cast(title, array, self._adapter.dtype(title, array.dtype), _NARROWED)
+
+
+def _as_asked(field: Field, column: Column) -> Column:
+    if not field.sparse and not isinstance(column, np.ndarray):
+        column = column.toarray()
+    return cast(field.title, column, field.dtype, _ASKED)

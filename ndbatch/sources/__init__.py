@@ -1,0 +1,20 @@
+"""Rows in, arrays out."""
+
+from ndbatch.sources.base import DirectSource, SlowSource, Source, batch_axis
+from ndbatch.sources.csr import CsrSource
+from ndbatch.sources.recognise import is_scalar, open_source
+from ndbatch.sources.staging import Fetcher, Kept, fetch_directly, fetch_staged
+
+__all__ = [
+    "CsrSource",
+    "DirectSource",
+    "Fetcher",
+    "Kept",
+    "SlowSource",
+    "Source",
+    "batch_axis",
+    "fetch_directly",
+    "fetch_staged",
+    "is_scalar",
+    "open_source",
+]

@@ -1,0 +1,67 @@
+"""Where each chunk lies in the file."""
+
+from __future__ import annotations
+
+import array
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import Rows
+from ndbatch.sources.hdf5 import allow
+from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.sources.hdf5.tiles import grid
+
+#: The offset given to a chunk that only h5py can be trusted with.
+ASK_H5PY = -1
+
+
+def locate_chunks(handle: Handle, chunk_bytes: int) -> tuple[Rows, Rows]:
+    """Return the offset and the stored size of every chunk, in arrays shaped like the grid."""
+    allow.chunk_listing(handle)
+    dataset = handle.dataset
+    shape, chunk = np.array(dataset.shape), np.array(dataset.chunks)
+    counts = grid(dataset.shape, dataset.chunks)
+    listed = _listing(dataset)
+    allow.require(len(listed), "it has never been written")
+    allow.require(math.prod(counts) <= 4 * len(listed) + 2**20, "most of it was never written")
+    masks, starts, lengths = listed[:, :3].T
+    corners = listed[:, 3:]
+    starts += _address_base(handle, listed[starts.argmin()])
+    # A filter that could not shrink a chunk is skipped, and says so in the mask. But with
+    # DONT_FILTER_PARTIAL_CHUNKS, edge chunks are stored raw and the mask says nothing.
+    raw_edge = (lengths == chunk_bytes) & (corners + chunk > shape).any(1)
+    usable = (masks == 0) & ~raw_edge & (corners < shape).all(1)
+    usable &= (lengths > 0) & (starts >= 0) & (starts + lengths <= handle.file_size)
+    # Chunks that were never written stay with h5py too, which knows the rules for fill values.
+    offsets, sizes = np.full(counts, ASK_H5PY, np.int64), np.zeros(counts, np.int64)
+    places = tuple((corners[usable] // chunk).T)
+    offsets[places], sizes[places] = starts[usable], lengths[usable]
+    return offsets, sizes
+
+
+def _listing(dataset: Any) -> Rows:
+    """Return a line for each stored chunk: filter mask, address, size, then its corner."""
+    numbers = array.array("q")
+    dataset.id.chunk_iter(
+        lambda info: numbers.extend(
+            (info.filter_mask, info.byte_offset, info.size, *info.chunk_offset)
+        )
+    )
+    return np.frombuffer(numbers, np.int64).reshape(-1, 3 + dataset.ndim)
+
+
+def _address_base(handle: Handle, line: Rows) -> int:
+    """Find by trial what addresses count from: the file in HDF5 2, the user block's end in 1.14."""
+    _, address, size, *corner = line.tolist()
+    _, expected = handle.dataset.id.read_direct_chunk(tuple(corner))
+    with handle.descriptor() as descriptor:
+        bases = [
+            base
+            for base in {0, handle.user_block}
+            if os.pread(descriptor, size, address + base) == expected
+        ]
+    allow.require(len(bases) == 1, "its chunk addresses could not be confirmed")
+    return bases[0]

@@ -1,0 +1,91 @@
+"""From whatever the user passed to a `Source`."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ndbatch.arrays import Array
+from ndbatch.sources import hdf5, tensors
+from ndbatch.sources.base import Source, batch_axis
+from ndbatch.sources.csr import CsrSource
+from ndbatch.sources.dense import DenseSource
+from ndbatch.sources.frames import from_pandas
+from ndbatch.sources.indexed import IndexedSource
+
+_FRAMEWORKS = {
+    "torch": tensors.from_torch,
+    "jax": tensors.from_jax,
+    "jaxlib": tensors.from_jax,
+    "mxnet": tensors.from_mxnet,
+}
+
+
+def is_scalar(value: object) -> bool:
+    """Say whether `value` is one number or string, and so an entry of a list of values."""
+    return isinstance(value, numbers.Number | str | bytes | np.generic)
+
+
+def open_source(title: str, value: Any, layout: str) -> Source:
+    """Return the source for `value`. `title` names the input in errors, as in "data 'x'"."""
+    if hdf5.recognises(value):
+        return hdf5.open_source(title, value, layout)
+    categories = None
+    if isinstance(value, list | tuple | range):
+        value = _from_list(title, value)
+    elif is_scalar(value):
+        raise ValueError(
+            f"{title} is the scalar {reprlib.repr(value)}, so it has no rows. "
+            "Pass an array with at least one axis, or for a file an open h5py.Dataset."
+        )
+    elif hasattr(value, "shape"):
+        # The classes' home packages tell what it is without importing any of them.
+        packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
+        if "pandas" in packages:
+            value, categories = from_pandas(title, value)
+        elif frameworks := packages & _FRAMEWORKS.keys():
+            value = _FRAMEWORKS[frameworks.pop()](title, value)
+    if scipy.sparse.issparse(value):
+        return CsrSource(title, value, layout)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.flatten_mask(value.mask).any():
+        raise ValueError(
+            f"{title} has masked values, which a batch cannot mark. Pass its .filled(value), "
+            "and its .mask as another input if you need it."
+        )
+    if isinstance(value, np.ndarray):
+        return DenseSource(value, batch_axis(title, value.shape, layout), categories)
+    if all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__")):
+        return IndexedSource(title, value, batch_axis(title, tuple(value.shape), layout))
+    raise TypeError(
+        f"{title} is a {type(value).__name__}, which cannot be batched. Pass an array, a sparse "
+        "matrix, an h5py.Dataset, or an object with `shape`, `dtype` and row indexing."
+    )
+
+
+def _from_list(title: str, values: Sequence[Any]) -> Array:
+    kinds = set(map(type, values))
+    texts = any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes))
+    if not texts and not all(issubclass(kind, numbers.Number | np.generic) for kind in kinds):
+        names = " and ".join(sorted(kind.__name__ for kind in kinds))
+        raise TypeError(
+            f"{title} is a list of {names}, which is ambiguous. For one input with these as its "
+            "rows, pass np.asarray(...) of it, first padding rows that differ in length (Ragged "
+            "rows). For several inputs, pass a dict of arrays."
+        )
+    array = np.asarray(values)
+    made_text = array.dtype.kind in "SU" and not texts
+    rounded = array.dtype.kind == "f" and any(
+        isinstance(value, numbers.Integral) and int(value) != int(stored)
+        for value, stored in zip(values, array.tolist(), strict=True)
+    )
+    if made_text or rounded:
+        raise ValueError(
+            f"{title} is a list whose values would change as one {array.dtype} array. "
+            "Pass np.asarray(..., dtype=...) with the dtype that you mean."
+        )
+    return array

@@ -1,0 +1,206 @@
+"""The one owner of the position: which epoch this is, and how many of its batches are taken."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any, Generic, Protocol, TypeVar
+
+from ndbatch.plan import Epoch, Plan
+
+B = TypeVar("B")
+
+
+class Batches(Protocol[B]):
+    """Where a stream's batches come from."""
+
+    def feed(self, epoch: Epoch, first: int) -> Generator[list[B], None, None]:
+        """Yield the batches from `first` on, in lists. Closing it frees what it runs on."""
+
+    def one(self, epoch: Epoch, batch: int) -> B:
+        """Read one batch by itself."""
+
+
+class _Pass(Generic[B]):
+    """One go through one epoch."""
+
+    def __init__(self, epoch: Epoch) -> None:
+        self.epoch = epoch
+        #: Batches read and not yet taken, the next one last. Taking one is `ready.pop()` and no
+        #: more, which is what keeps a loop over small batches fast.
+        self.ready: list[B] = []
+        #: Whether a cursor has taken a batch, and how many cursors are under way.
+        self.looped = False
+        self.loops = 0
+        self._read = 0
+        self._block: list[B] = []
+        self._feed: Generator[list[B], None, None] | None = None
+        self._pid = 0
+
+    @property
+    def taken(self) -> int:
+        return self._read - len(self.ready)
+
+    @property
+    def finished(self) -> bool:
+        return self.taken >= self.epoch.batches
+
+    @property
+    def last_taken(self) -> B | None:
+        return self._block[-len(self.ready) - 1] if self._block else None
+
+    def take(self, source: Batches[B]) -> B:
+        """Take the next batch. If that fails the position stays, so no row is skipped."""
+        if not self.ready:
+            if self.finished:
+                raise StopIteration
+            try:
+                if self._feed is None or self._pid != os.getpid():  # A fork has no threads.
+                    self._feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
+                self._block = next(self._feed)
+            except BaseException:
+                self.pause()
+                raise
+            # No call lies between these two, so Ctrl-C cannot part them.
+            self._read += len(self._block)
+            self.ready += self._block[::-1]
+            if self._read == self.epoch.batches:
+                self.pause()  # Some loops never ask for the StopIteration.
+        return self.ready.pop()
+
+    def pause(self) -> None:
+        """Stop reading ahead. The next `take` starts again."""
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            feed.close()
+
+    def end(self) -> None:
+        """Stop for good, and leave this pass's cursors nothing to take."""
+        self.pause()
+        self._read, self._block = self.taken, []
+        self.ready.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(_Pass(self.epoch)), "_read": self.taken, "looped": self.looped}
+
+
+class Stream(Generic[B]):
+    """Epochs of batches, by rules that serve loops that call `reset()` and loops that never do."""
+
+    def __init__(self, plan: Plan, source: Batches[B]) -> None:
+        self._source: Batches[B] | None = source
+        self.current: _Pass[B] = _Pass(plan.epoch(0))
+
+    @property
+    def source(self) -> Batches[B]:
+        if self._source is None:
+            raise closed_error()
+        return self._source
+
+    def __len__(self) -> int:
+        moves_on = self._loop_moves_on() and not self.current.loops
+        return (self._following() if moves_on else self.current.epoch).batches
+
+    def take(self) -> B:
+        return self.current.take(self.source)
+
+    def peek(self) -> B:
+        source, current = self.source, self.current
+        if current.finished:
+            raise StopIteration
+        return source.one(current.epoch, current.taken)
+
+    def reset(self) -> None:
+        if self.current.taken:
+            self._start(self._following())
+
+    def hard_reset(self) -> None:
+        self.reset()
+        if self.current.epoch.carried:
+            self._start(replace(self.current.epoch, carried=0))
+
+    def set_epoch(self, number: int) -> None:
+        epoch = self.current.epoch
+        if number == epoch.number + 1 and self.current.finished:
+            self.reset()
+        elif number != epoch.number or self.current.taken:
+            self._start(epoch.plan.epoch(number))
+
+    def join(self) -> _Pass[B]:
+        """Return the pass that a new loop runs in."""
+        if self._loop_moves_on():
+            self._start(self._following())
+        return self.current
+
+    def close(self) -> None:
+        self.current.end()
+        self._source = None
+
+    def _loop_moves_on(self) -> bool:
+        return self.current.looped or self.current.finished
+
+    def _following(self) -> Epoch:
+        return self.current.epoch.following(finished=self.current.finished)
+
+    def _start(self, epoch: Epoch) -> None:
+        self.current.end()
+        self.current = _Pass(epoch)
+
+
+class Cursor(Generic[B]):
+    """One loop over `epochs` epochs, or over all of them if `None`.
+
+    Not a generator: one of those that has raised goes on to report the end of the epoch.
+    """
+
+    __slots__ = ("_epochs", "_pass", "_ready", "_stream")
+
+    def __init__(self, stream: Stream[B], epochs: int | None = 1) -> None:
+        self._stream, self._epochs = stream, epochs
+        self._pass: _Pass[B] | None = None
+        self._ready: list[B] = []
+
+    def __iter__(self) -> Cursor[B]:
+        return self
+
+    def __next__(self) -> B:
+        if self._ready:
+            return self._ready.pop()
+        return self._advance()
+
+    def __del__(self) -> None:
+        self._leave()
+
+    def _advance(self) -> B:
+        if self._pass is not None:
+            source = self._stream.source
+            if self._pass is not self._stream.current:
+                raise RuntimeError(
+                    f"This loop over epoch {self._pass.epoch.number} was overtaken: reset(), "
+                    "set_epoch() or another loop has started the iterator anew. Give each loop an "
+                    "iterator of its own, and look ahead with peek()."
+                )
+            if self._pass.finished:
+                self._leave()
+                self._epochs = self._epochs and self._epochs - 1
+        if self._pass is None:
+            if self._epochs == 0:
+                raise StopIteration
+            source = self._stream.source
+            self._pass = self._stream.join()
+            self._pass.loops += 1
+        batch = self._pass.take(source)
+        self._pass.looped, self._ready = True, self._pass.ready
+        return batch
+
+    def _leave(self) -> None:
+        left, self._pass, self._ready = self._pass, None, []
+        if left is not None:
+            left.loops -= 1
+            left.pause()
+
+
+def closed_error() -> ValueError:
+    """Return the error for using an iterator after `close()`."""
+    return ValueError("The iterator is closed. Use it inside its `with` block, or build a new one.")

@@ -1,0 +1,175 @@
+"""Threads that run numbered jobs ahead of whoever needs them.
+
+Whoever waits for a job that no thread has started runs it. So nothing depends on a thread being
+alive, a job may wait for earlier jobs without a deadlock, and no threads at all is the same code.
+`ThreadPoolExecutor` has neither property, and holds a `Future` for each of what can be a million
+queued jobs, all of which it would run before letting the interpreter exit.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# An idle thread ends after this long, so that none outlives a loop that just stops asking.
+_IDLE_SECONDS = 0.25
+# A thread stuck in the user's code must not turn a `break` or Ctrl-C into a hang.
+_JOIN_SECONDS = 5.0
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Jobs:
+    """The calls `run(0)` to `run(count - 1)`, started in that order."""
+
+    def __init__(self, crew: Crew, run: Callable[[int], None], count: int) -> None:
+        self.count = count
+        self._crew = crew
+        self._run = run
+        self._started = 0
+        self._finished = 0  # Every job below this number has succeeded.
+        self._outcomes: dict[int, BaseException | None] = {}
+
+    def wait(self, count: int) -> None:
+        """Return once the first `count` jobs have succeeded, or raise what one of them raised."""
+        while self._finished < count:
+            with self._crew.lock:
+                if (error := self._outcomes.get(self._finished)) is not None:
+                    raise error
+                if self._crew.closed:
+                    raise CancelledError
+                job = self.claim(count)
+                if job is None and self._finished < count:
+                    self._crew.progress.wait()
+            if job is not None:
+                self.execute(job)
+
+    def claim(self, count: int) -> int | None:
+        """Take the next job if it is among the first `count`. The crew's lock must be held."""
+        if self._started >= count:
+            return None
+        self._started += 1
+        return self._started - 1
+
+    def execute(self, job: int) -> None:
+        """Run a claimed job, and tell those who wait how it ended."""
+        try:
+            self._run(job)
+        except BaseException as error:
+            self._record(job, error)
+            raise
+        self._record(job, None)
+
+    def _record(self, job: int, outcome: BaseException | None) -> None:
+        with self._crew.lock:
+            self._outcomes[job] = outcome
+            while self._outcomes.get(self._finished, False) is None:
+                del self._outcomes[self._finished]
+                self._finished += 1
+            if self._finished == self.count:
+                del self._run  # It may hold a great deal of memory.
+            self._crew.progress.notify_all()
+
+
+class Call(Generic[T]):
+    """One job with a result."""
+
+    def __init__(self, crew: Crew, function: Callable[[], T], urgent: bool) -> None:
+        results: list[T] = []
+        self._results = results
+        self._jobs = crew.start(lambda _: results.append(function()), 1, urgent=urgent)
+
+    def result(self) -> T:
+        """Hand over what the function returned, once."""
+        self._jobs.wait(1)
+        return self._results.pop()
+
+
+class Crew:
+    """Up to `size` threads, started when there is work and ended by `close` or by idleness."""
+
+    def __init__(self, size: int) -> None:
+        # Re-entrant, because the garbage collector can call `close` on a thread that holds it.
+        self.lock = threading.RLock()
+        self.progress = threading.Condition(self.lock)
+        self.closed = False
+        self._work = threading.Condition(self.lock)
+        self._size = size
+        self._pid = os.getpid()
+        self._threads: list[threading.Thread] = []
+        self._urgent: deque[Jobs] = deque()
+        self._ordinary: deque[Jobs] = deque()
+
+    def start(self, run: Callable[[int], None], count: int, *, urgent: bool = False) -> Jobs:
+        """Queue `count` jobs. Urgent ones go before all others."""
+        jobs = Jobs(self, run, count)
+        if self._size and count:
+            with self.lock:
+                if not self.closed:
+                    (self._urgent if urgent else self._ordinary).append(jobs)
+                    self._work.notify(count)
+                    for _ in range(min(count, self._size - len(self._threads))):
+                        self._threads.append(threading.Thread(target=self._serve, name="ndbatch"))
+                        self._threads[-1].start()
+        return jobs
+
+    def call(self, function: Callable[[], T], *, urgent: bool = False) -> Call[T]:
+        """Queue one function."""
+        return Call(self, function, urgent)
+
+    def close(self) -> None:
+        """Drop the jobs not yet started, and wait for the threads to end."""
+        if os.getpid() != self._pid:
+            return  # After a fork the threads are gone, and one may have taken the lock along.
+        with self.lock:
+            self.closed = True
+            self._urgent.clear()
+            self._ordinary.clear()
+            self._work.notify_all()
+            self.progress.notify_all()
+            threads = list(self._threads)
+        if threading.current_thread() not in threads:
+            deadline = time.monotonic() + _JOIN_SECONDS
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        with self.lock:
+            while (claimed := self._claim()) is None:
+                if self.closed:
+                    return False
+                if not self._work.wait(_IDLE_SECONDS):
+                    if (claimed := self._claim()) is not None:
+                        break
+                    self._threads.remove(threading.current_thread())
+                    return False
+        with suppress(BaseException):  # It was recorded, and is raised in whoever waits.
+            claimed[0].execute(claimed[1])
+        return True
+
+    def _claim(self) -> tuple[Jobs, int] | None:
+        if not threading.main_thread().is_alive():
+            return None  # The interpreter is waiting for these threads in order to exit.
+        for queue in (self._urgent, self._ordinary):
+            while queue:
+                if (job := queue[0].claim(queue[0].count)) is not None:
+                    return queue[0], job
+                queue.popleft()
+        return None
