@@ -7,6 +7,8 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 #: Returns one shuffled epoch's batches. Whatever starts an epoch happens inside the timing.
 Epochs = Callable[[], Iterable[object]]
@@ -26,6 +28,8 @@ class Race:
     rounds: int = 15
     #: A peer that needs minutes for an epoch is timed on this many of its batches a round.
     peer_batches: int | None = None
+    #: For the memory measurement: the file, the key in it, and the iterator's options.
+    on_disk: tuple[Path, str, dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)

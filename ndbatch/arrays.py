@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,3 +37,27 @@ def is_number(dtype: DType) -> bool:
 def native(dtype: DType) -> DType:
     """Return a numeric `dtype` in this machine's byte order, under its usual name."""
     return np.dtype(f"{dtype.kind}{dtype.itemsize}") if dtype.kind in "biufc" else dtype
+
+
+def scipy_holds(dtype: DType) -> bool:
+    """Say whether scipy's sparse routines work on `dtype`."""
+    return dtype.isnative and dtype.char in "?bBhHiIlLqQfdgFDG"
+
+
+def csr(kind: Any, data: Array, indices: Array, pointers: Array, columns: int) -> Column:
+    """Return a scipy CSR matrix of class `kind` over arrays that are known to be valid.
+
+    scipy's constructor costs as much as gathering a batch does, so a blank is copied instead.
+    """
+    matrix = object.__new__(kind)
+    vars(matrix).update(
+        _blank(kind, len(pointers) - 1, columns), data=data, indices=indices, indptr=pointers
+    )
+    return matrix
+
+
+@lru_cache(maxsize=64)
+def _blank(kind: Any, rows: int, columns: int) -> dict[str, Any]:
+    # What scipy has cached about the blank, such as its indices being sorted, must not carry over.
+    attributes = vars(kind((rows, columns)))
+    return {name: value for name, value in attributes.items() if "has_" not in name}

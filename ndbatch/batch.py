@@ -220,7 +220,8 @@ def _listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
 def assemble(pieces: Sequence[Iterable[Any]], origin: Origin, pad: int) -> list[DataBatch]:
     """Make batches from each input's run of arrays. Only the last batch has filler."""
     count = origin[0].data_count
-    data, labels = _by_batch(pieces[:count]), _by_batch(pieces[count:])
+    data = _by_batch(pieces[:count])
+    labels = _by_batch(pieces[count:]) if count < len(pieces) else None
     batches = []
     new = object.__new__
     for place, arrays in enumerate(data):

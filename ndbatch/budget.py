@@ -14,7 +14,7 @@ from ndbatch.sources import SlowSource
 from ndbatch.workers import usable_cores
 
 # A block of this size spreads Python's overhead, and is still in the cache when it is used.
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**19
 # Rows are planned this many at a time when no source gains from a longer view.
 _SPAN_ROWS = 2**15
 _ROW_NUMBER_BYTES = 8

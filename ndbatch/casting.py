@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, Column, DType, is_number, numpy_dtype
+from ndbatch.arrays import Array, Column, DType, csr, is_number, numpy_dtype
 
 
 def parse_dtype(argument: str, value: Any, title: str, source: DType) -> DType:
@@ -31,18 +31,18 @@ def parse_dtype(argument: str, value: Any, title: str, source: DType) -> DType:
     return target
 
 
-def scipy_holds(dtype: DType) -> bool:
-    """Say whether scipy's sparse routines work on `dtype`."""
-    return dtype.isnative and dtype.char in "?bBhHiIlLqQfdgFDG"
+def same_dtype(one: DType, other: DType) -> bool:
+    """Say whether there is nothing to cast. torch tells apart types that numpy calls equal."""
+    return one == other and one.type is other.type
 
 
 def cast(title: str, column: Column, target: DType, remedy: str) -> Column:
     """Return `column` as `target`. A value out of that type's range is an OverflowError."""
-    if column.dtype == target and column.dtype.type is target.type:
+    if same_dtype(column.dtype, target):
         return column
     if not isinstance(column, np.ndarray):
         values = cast(title, column.data, target, remedy)
-        return type(column)((values, column.indices, column.indptr), shape=column.shape)
+        return csr(type(column), values, column.indices, column.indptr, column.shape[1])
     if np.can_cast(column.dtype, target) or not column.size:
         return column.astype(target)
     if target.kind in "iu":

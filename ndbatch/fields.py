@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ndbatch.arrays import DType
-from ndbatch.casting import parse_dtype, scipy_holds
+from ndbatch.arrays import DType, scipy_holds
+from ndbatch.casting import parse_dtype, same_dtype
 from ndbatch.sources import CsrSource, Source, batch_axis, is_scalar, open_source
 
 
@@ -30,6 +30,12 @@ class Field:
     def title(self) -> str:
         """Its name in errors."""
         return f"{self.role} {self.name!r}"
+
+    @property
+    def as_stored(self) -> bool:
+        """Whether `dense` and `dtype` leave its rows as they are read."""
+        densified = isinstance(self.source, CsrSource) and not self.sparse
+        return not densified and same_dtype(self.dtype, self.source.dtype)
 
     @property
     def row_bytes(self) -> int:

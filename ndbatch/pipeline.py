@@ -12,9 +12,9 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.adapters import Adapter, Form
-from ndbatch.arrays import Column, Rows
+from ndbatch.arrays import Column, Rows, scipy_holds
 from ndbatch.batch import DataBatch, DataDesc, Schema
-from ndbatch.casting import cast, scipy_holds
+from ndbatch.casting import cast, same_dtype
 from ndbatch.cutting import cut
 from ndbatch.fields import Field
 from ndbatch.plan import Plan, transform_rng
@@ -47,23 +47,31 @@ class Pipeline:
         #: The descriptors, which with a transform are not known before it has run.
         self.descs: list[DataDesc] | None = None
         if transform is None:
-            self._dtypes = [adapter.dtype(field.title, field.dtype) for field in fields]
+            dtypes = [adapter.dtype(field.title, field.dtype) for field in fields]
+            # Settled here, since a large gather evicts the interpreter from the cache, and every
+            # call made for a block then costs microseconds.
+            self._axes = [field.axis for field in fields]
+            self._sizes = [plan.batch_size] * len(fields)
+            self._converted = [
+                (place, field, dtype)
+                for place, (field, dtype) in enumerate(zip(fields, dtypes, strict=True))
+                if not (field.as_stored and same_dtype(dtype, field.dtype))
+            ]
             shapes = [field.batch_shape(plan.batch_rows) for field in fields]
             self._schema = schema = self._accept(shapes, [field.sparse for field in fields])
-            described = zip(schema.names, shapes, self._dtypes, schema.layouts, strict=True)
+            described = zip(schema.names, shapes, dtypes, schema.layouts, strict=True)
             self.descs = [DataDesc(*desc) for desc in described]
 
     def prepare(self, columns: list[Column], epoch: int, batch: int) -> list[Any]:
         """Return each field's run of batches. With a transform, `columns` are one batch."""
-        size = self._plan.batch_size
-        columns = list(map(_as_asked, self.fields, columns))
         if self.transform is None:
-            return [
-                cut(cast(field.title, column, dtype, _NARROWED), size, field.axis)
-                for field, column, dtype in zip(self.fields, columns, self._dtypes, strict=True)
-            ]
+            for place, field, dtype in self._converted:
+                column = _as_asked(field, columns[place])
+                columns[place] = cast(field.title, column, dtype, _NARROWED)
+            return list(map(cut, columns, self._axes, self._sizes))
+        columns = list(map(_as_asked, self.fields, columns))
         arrays = {
-            field.name: cut(column, size, field.axis)[0]
+            field.name: cut(column, field.axis, self._plan.batch_size)[0]
             for field, column in zip(self.fields, columns, strict=True)
         }
         try:

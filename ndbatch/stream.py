@@ -33,7 +33,7 @@ class _Pass(Generic[B]):
         #: Whether a cursor has taken a batch, and how many cursors are under way.
         self.looped = False
         self.loops = 0
-        self._read = 0
+        self._read, self._batches = 0, epoch.batches
         self._block: list[B] = []
         self._feed: Generator[list[B], None, None] | None = None
         self._pid = 0
@@ -44,7 +44,7 @@ class _Pass(Generic[B]):
 
     @property
     def finished(self) -> bool:
-        return self.taken >= self.epoch.batches
+        return self._read >= self._batches and not self.ready
 
     @property
     def last_taken(self) -> B | None:
@@ -53,7 +53,7 @@ class _Pass(Generic[B]):
     def take(self, source: Batches[B]) -> B:
         """Take the next batch. If that fails the position stays, so no row is skipped."""
         if not self.ready:
-            if self.finished:
+            if self._read >= self._batches:
                 raise StopIteration
             try:
                 if self._feed is None or self._pid != os.getpid():  # A fork has no threads.
@@ -65,7 +65,7 @@ class _Pass(Generic[B]):
             # No call lies between these two, so Ctrl-C cannot part them.
             self._read += len(self._block)
             self.ready += self._block[::-1]
-            if self._read == self.epoch.batches:
+            if self._read == self._batches:
                 self.pause()  # Some loops never ask for the StopIteration.
         return self.ready.pop()
 

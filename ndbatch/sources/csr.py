@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from ndbatch.arrays import Column, Rows, native
+from ndbatch.arrays import Column, Rows, csr, native, scipy_holds
 from ndbatch.sources.base import DirectSource
 
 
@@ -31,10 +33,20 @@ class CsrSource(DirectSource):
             matrix = matrix.tocsr()
         _check_structure(title, matrix)
         # scipy caches facts on a matrix and trusts them, so work on a new one over the same arrays.
-        self._matrix = type(matrix)(
-            (matrix.data.astype(native(matrix.dtype), copy=False), matrix.indices, matrix.indptr),
-            shape=matrix.shape,
+        # Its routines would copy an array that is strided or byte-swapped at every call.
+        values = np.require(matrix.data, native(matrix.dtype), "CA")
+        if not scipy_holds(values.dtype):
+            raise TypeError(
+                f"{title} is sparse with dtype {values.dtype}, which scipy cannot index. "
+                "Build it as float32, and deliver it with dense=True and dtype=."
+            )
+        narrow = max(matrix.indices.itemsize, matrix.indptr.itemsize) <= 4
+        index_dtype = np.int32 if narrow and max(matrix.shape) < 2**31 else np.int64
+        indices, pointers = (
+            np.require(a, index_dtype, "CA") for a in (matrix.indices, matrix.indptr)
         )
+        stored = slice(pointers[-1])
+        self._matrix = csr(type(matrix), values[stored], indices[stored], pointers, matrix.shape[1])
         self._canonical = bool(self._matrix.has_canonical_format)
         self.shape, self.dtype = tuple(map(int, matrix.shape)), self._matrix.dtype
 
@@ -52,10 +64,38 @@ class CsrSource(DirectSource):
         return max(1, certain if certain <= 2 * likely else likely)
 
     def take(self, rows: Rows) -> Column:
-        taken = self._matrix[rows]
+        taken = (_gather if _GATHERS else operator.getitem)(self._matrix, rows)
         if not self._canonical:
             taken.sum_duplicates()
         return taken
+
+
+def _gather(matrix: Column, rows: Rows) -> Column:
+    """Return `matrix[rows]` by the routine behind it, without checks that take half its time."""
+    pointers = matrix.indptr
+    ends = np.zeros(len(rows) + 1, np.int64)
+    np.cumsum(pointers[1:].take(rows) - pointers.take(rows), out=ends[1:])
+    if ends[-1] >= 2**31:  # Repeated rows can outgrow the index type.
+        return matrix[rows]
+    data, indices = np.empty(ends[-1], matrix.data.dtype), np.empty(ends[-1], pointers.dtype)
+    scipy.sparse._sparsetools.csr_row_index(
+        len(rows), rows.astype(pointers.dtype), pointers, matrix.indices, matrix.data, indices, data
+    )
+    return csr(type(matrix), data, indices, ends.astype(pointers.dtype), matrix.shape[1])
+
+
+def _gather_works() -> bool:
+    """The routine is private to scipy, so see that this version has it as we know it."""
+    matrix, rows = scipy.sparse.csr_matrix([[1.0, 0.0], [2.0, 3.0]]), np.array([1, 0, 1])
+    try:
+        taken, expected = _gather(matrix, rows), matrix[rows]
+    except (AttributeError, TypeError, ValueError):
+        return False
+    parts = ("data", "indices", "indptr")
+    return all(np.array_equal(getattr(taken, part), getattr(expected, part)) for part in parts)
+
+
+_GATHERS = _gather_works()
 
 
 def _check_structure(title: str, matrix: Any) -> None:

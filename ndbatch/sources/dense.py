@@ -18,10 +18,8 @@ class DenseSource(DirectSource):
         self._array = np.moveaxis(np.asarray(array), axis, 0)
         self.shape, self.dtype = self._array.shape, self._array.dtype
         self.categories = categories
+        # np.take copies a non-contiguous or unaligned array whole before it gathers.
+        self._takes = self._array.flags.c_contiguous and self._array.flags.aligned
 
     def take(self, rows: Rows) -> Array:
-        array = self._array
-        # np.take copies a non-contiguous or unaligned array whole before it gathers.
-        if array.flags.c_contiguous and array.flags.aligned:
-            return array.take(rows, 0)
-        return np.ascontiguousarray(array[rows])
+        return self._array.take(rows, 0) if self._takes else np.ascontiguousarray(self._array[rows])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ndbatch.arrays import Column, numpy_dtype
+from ndbatch.arrays import Column, numpy_dtype, scipy_holds
 
 
 def from_torch(title: str, tensor: Any) -> Column:
@@ -28,7 +28,7 @@ def from_torch(title: str, tensor: Any) -> Column:
         if dtype.type.__module__ == "numpy":
             return tensor.numpy(force=True)
         return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
-    if tensor.ndim != 2 or tensor.dense_dim() or dtype.char not in "?bBhHiIlLqQfdFD":
+    if tensor.ndim != 2 or tensor.dense_dim() or not scipy_holds(dtype):
         raise TypeError(
             f"{title} is a sparse {tensor.dtype} tensor of shape {tuple(tensor.shape)}, which is "
             "not a matrix that scipy can hold. Convert it with .to_dense() or .float()."
