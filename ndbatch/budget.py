@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ndbatch.cutting import PINNED_BYTES
-from ndbatch.fields import Field
+from ndbatch.pipeline import Pipeline
 from ndbatch.plan import Plan
 from ndbatch.sources import SlowSource
 from ndbatch.workers import usable_cores
 
-# A block of this size spreads Python's overhead, and is still in the cache when it is used.
-_BLOCK_BYTES = 2**19
 # Rows are planned this many at a time when no source gains from a longer view.
-_SPAN_ROWS = 2**15
+_SPAN_ROWS = 2**16
 _ROW_NUMBER_BYTES = 8
 # Decoding threads may use this much scratch memory beside an eighth of the buffer.
 _SCRATCH_BYTES = 24 * 2**20
@@ -36,21 +34,21 @@ class Budget:
     kept: dict[str, bool]
 
 
-def allocate(
-    fields: list[Field], plan: Plan, transformed: bool, num_workers: int | None, buffer_bytes: int
-) -> Budget:
+def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_bytes: int) -> Budget:
     """Share out the buffer and the threads."""
+    fields = pipeline.fields
     slow = {field.name: field.source for field in fields if isinstance(field.source, SlowSource)}
     batch_bytes = plan.batch_rows * (sum(field.row_bytes for field in fields) + _ROW_NUMBER_BYTES)
     _check_fits(plan, batch_bytes)
-    threads = _threads(list(slow.values()), num_workers, buffer_bytes)
-    # Gathering a sparse block has a high fixed cost, which a larger block spreads further.
-    block_bytes = PINNED_BYTES if any(field.sparse for field in fields) else _BLOCK_BYTES
-    # A transform may turn a few bytes into many, so it is never run for a block of batches.
-    block_batches = 1 if transformed else max(1, min(block_bytes, buffer_bytes) // batch_bytes)
+    threads = _threads(fields, num_workers, buffer_bytes)
+    # The larger a block, the thinner Python's overhead is spread; but its batches pin it.
+    block_batches = max(
+        1, min(pipeline.most_batches, min(PINNED_BYTES, buffer_bytes) // batch_bytes)
+    )
 
     blocks_ahead = 0
-    if transformed or not slow:
+    # Handing a block to a thread costs more than gathering it, unless the user knows better.
+    if pipeline.transform is not None or (num_workers and not slow):
         room = buffer_bytes // 4 if slow else buffer_bytes
         blocks_ahead = min(2 * threads, room // (block_batches * batch_bytes))
     room = buffer_bytes - blocks_ahead * block_batches * batch_bytes
@@ -67,9 +65,10 @@ def allocate(
     return Budget(threads, span_batches, block_batches, blocks_ahead if threads else 0, kept)
 
 
-def _threads(slow: list[SlowSource], num_workers: int | None, buffer_bytes: int) -> int:
+def _threads(fields: list[Field], num_workers: int | None, buffer_bytes: int) -> int:
     if num_workers is None:
-        num_workers = min(usable_cores(), max((s.useful_threads for s in slow), default=0))
+        num_workers = min(usable_cores(), max(field.source.useful_threads for field in fields))
+    slow = [field.source for field in fields if isinstance(field.source, SlowSource)]
     scratch = max((source.scratch_bytes for source in slow), default=0)
     if not scratch:
         return num_workers

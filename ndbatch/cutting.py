@@ -9,7 +9,7 @@ import numpy as np
 from ndbatch.arrays import Column, csr
 
 #: The most memory that a kept batch may pin beside its own.
-PINNED_BYTES = 2**20
+PINNED_BYTES = 10**6
 
 
 def cut(column: Column, axis: int, batch_size: int) -> Any:

@@ -93,11 +93,11 @@ class NDArrayIter:
         selection = select(rows, common_length(fields))
         seed = arguments.seed(seed, needed=shuffle or transformed)
         self._plan = plan = Plan(selection, batch_size, tail, shuffle, seed)
-        budget = allocate(fields, plan, transformed, num_workers, buffer_bytes)
-        reader = Reader(Pipeline(fields, layout, plan, transform, adapter), plan, budget)
+        pipeline = Pipeline(fields, layout, plan, transform, adapter)
+        reader = Reader(pipeline, plan, allocate(pipeline, plan, num_workers, buffer_bytes))
         self._reader: Reader | None = reader
         self._stream = Stream(plan, reader)
-        self._descs = reader.pipeline.descs
+        self._descs = pipeline.descs
         self._data_count = sum(field.role == "data" for field in fields)
         inputs = (f"{f.name}={f.batch_shape(f.source.shape[0])} {f.source.dtype}" for f in fields)
         self._summary = (

@@ -39,6 +39,8 @@ class Pipeline:
     ) -> None:
         self.fields, self.transform = fields, transform
         self._layout, self._plan, self._adapter = layout, plan, adapter
+        #: The most batches in a block. A transform may turn a few bytes into many, so it gets one.
+        self.most_batches = adapter.most_batches if transform is None else 1
         self._schema: Schema | None = None
         # The axis counts and sparseness of the transform's last output, which `_schema` is for.
         self._form: list[tuple[int, bool]] = []

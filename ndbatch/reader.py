@@ -36,7 +36,7 @@ class _Span:
         self._size = epoch.plan.batch_size
         self._step = epoch.step(batches.start, batches.stop)
         fetches = [fetcher(self._step.rows, self._size) for fetcher in fetchers]
-        self._takes = [fetch.take for fetch in fetches]
+        self._takes = [(fetch.take, fetch.by_position) for fetch in fetches]
         jobs = sorted((job for fetch in fetches for job in fetch.jobs), key=itemgetter(0))
         self._needs = np.array([need for need, _ in jobs])
         self.jobs = crew.start(lambda job: jobs[job][1](), len(jobs))
@@ -56,9 +56,12 @@ class _Span:
                 self.jobs.wait(int(self._needs.searchsorted(high)))
             except Exception as error:
                 raise _SpanFailed from error
-        columns = [take(low, high) for take in self._takes]
-        pieces = pipeline.prepare(columns, self.epoch.number, block.start)
-        return pieces, rows[low:high].copy(), self._step.pad if high >= len(rows) else 0
+        pad = self._step.pad if high >= len(rows) else 0
+        rows = rows[low:high].copy()
+        columns = []
+        for take, by_position in self._takes:
+            columns.append(take(slice(low, high) if by_position else rows))
+        return pipeline.prepare(columns, self.epoch.number, block.start), rows, pad
 
 
 class Reader:
@@ -86,7 +89,6 @@ class Reader:
                 del span  # Its buffer must go before the next is made.
         finally:
             crew.close()
-            self._release()
 
     def one(self, epoch: Epoch, batch: int) -> DataBatch:
         """Read one batch by itself, on this thread."""
@@ -96,8 +98,6 @@ class Reader:
             return self.pipeline.deliver(*span.prepare(self.pipeline, block))[0]
         except _SpanFailed as failure:
             error = _cause(failure)
-        finally:
-            self._release()
         raise error
 
     def _blocks(self, crew: Crew, span: _Span) -> Iterator[list[DataBatch]]:
@@ -129,10 +129,6 @@ class Reader:
         for batch in suspects[:-1]:
             yield [self.one(epoch, batch)]
         raise error  # Even if the fault has passed: it is the user's to know of.
-
-    def _release(self) -> None:
-        for field in self.pipeline.fields:
-            field.source.release()
 
 
 def _cause(failure: _SpanFailed) -> BaseException:

@@ -33,9 +33,10 @@ class _Pass(Generic[B]):
         #: Whether a cursor has taken a batch, and how many cursors are under way.
         self.looped = False
         self.loops = 0
+        #: What reads ahead. There is none once the pass is paused, ended or wholly read.
+        self.feed: Generator[list[B], None, None] | None = None
         self._read, self._batches = 0, epoch.batches
         self._block: list[B] = []
-        self._feed: Generator[list[B], None, None] | None = None
         self._pid = 0
 
     @property
@@ -56,9 +57,9 @@ class _Pass(Generic[B]):
             if self._read >= self._batches:
                 raise StopIteration
             try:
-                if self._feed is None or self._pid != os.getpid():  # A fork has no threads.
-                    self._feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
-                self._block = next(self._feed)
+                if self.feed is None or self._pid != os.getpid():  # A fork has no threads.
+                    self.feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
+                self._block = next(self.feed)
             except BaseException:
                 self.pause()
                 raise
@@ -71,7 +72,7 @@ class _Pass(Generic[B]):
 
     def pause(self) -> None:
         """Stop reading ahead. The next `take` starts again."""
-        feed, self._feed = self._feed, None
+        feed, self.feed = self.feed, None
         if feed is not None:
             feed.close()
 
@@ -167,6 +168,12 @@ class Cursor(Generic[B]):
     def __next__(self) -> B:
         if self._ready:
             return self._ready.pop()
+        if (
+            self._pass is not None
+            and self._pass.feed is not None
+            and self._ready is self._pass.ready
+        ):
+            return self._pass.take(self._stream.source)  # Mid-epoch, between two blocks.
         return self._advance()
 
     def __del__(self) -> None:

@@ -28,6 +28,9 @@ class Form:
 class Adapter:
     """Turns numpy and scipy batches into a backend's. This one leaves them as they are."""
 
+    #: The most batches to deliver at once. The loop waits while they are all made.
+    most_batches = 256
+
     def dtype(self, title: str, dtype: DType) -> DType:
         """Return the dtype in which values of `dtype` are delivered, or raise TypeError."""
         return dtype

@@ -23,6 +23,8 @@ _INT32_MAX = 2**31 - 1
 class JaxAdapter(Adapter):
     """Delivers arrays on a device, or spread over several by a `NamedSharding`."""
 
+    most_batches = 16
+
     def __init__(self, device: Any) -> None:
         if isinstance(device, jax.Device):
             device = SingleDeviceSharding(device)

@@ -18,6 +18,8 @@ class TorchAdapter(Adapter):
 
     def __init__(self, device: Any) -> None:
         self._device = _usable(device)
+        if self._device.type != "cpu":
+            self.most_batches = 8
 
     def dtype(self, title: str, dtype: DType) -> DType:
         held = native(dtype)

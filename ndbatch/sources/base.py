@@ -21,6 +21,8 @@ class Source:
     route: str
     #: The names that the values stand for, if they are categorical codes.
     categories: list[Any] | None = None
+    #: The number of threads that help, for when the user names none.
+    useful_threads = 0
 
     @property
     def row_bytes(self) -> int:
@@ -29,9 +31,6 @@ class Source:
 
     def check(self) -> None:
         """Raise if the storage has been closed or damaged."""
-
-    def release(self) -> None:
-        """Give up any file descriptor. The next read opens it again."""
 
 
 class DirectSource(Source, ABC):
@@ -51,8 +50,6 @@ class SlowSource(Source, ABC):
     unit_rows: int
     #: Whether the values cannot change, so that they may be kept from one epoch to the next.
     stable: bool
-    #: The number of threads that can usefully read at once.
-    useful_threads: int
 
     @property
     def unit_bytes(self) -> int:

@@ -34,7 +34,7 @@ class CsrSource(DirectSource):
         _check_structure(title, matrix)
         # scipy caches facts on a matrix and trusts them, so work on a new one over the same arrays.
         # Its routines would copy an array that is strided or byte-swapped at every call.
-        values = np.require(matrix.data, native(matrix.dtype), "CA")
+        values = np.require(matrix.data, native(matrix.dtype), ["C", "A"])
         if not scipy_holds(values.dtype):
             raise TypeError(
                 f"{title} is sparse with dtype {values.dtype}, which scipy cannot index. "
@@ -43,7 +43,7 @@ class CsrSource(DirectSource):
         narrow = max(matrix.indices.itemsize, matrix.indptr.itemsize) <= 4
         index_dtype = np.int32 if narrow and max(matrix.shape) < 2**31 else np.int64
         indices, pointers = (
-            np.require(a, index_dtype, "CA") for a in (matrix.indices, matrix.indptr)
+            np.require(a, index_dtype, ["C", "A"]) for a in (matrix.indices, matrix.indptr)
         )
         stored = slice(pointers[-1])
         self._matrix = csr(type(matrix), values[stored], indices[stored], pointers, matrix.shape[1])

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -24,10 +25,12 @@ _JOB_ROWS = 2**15
 class Fetch:
     """One source's part in one span."""
 
-    #: Return the rows from one position of the span to another, in memory that the caller owns.
-    take: Callable[[int, int], Column]
+    #: Return some of the span's rows, in memory that the caller owns.
+    take: Callable[[Any], Column]
     #: Each job with the first position that needs it to have run, in that order.
     jobs: list[tuple[int, Callable[[], None]]]
+    #: Whether `take` wants a slice of the span's positions, and not source rows.
+    by_position: bool = False
 
 
 #: From a span's rows and the batch size to its `Fetch`.
@@ -36,7 +39,7 @@ Fetcher = Callable[[Rows, int], Fetch]
 
 def fetch_directly(source: DirectSource, rows: Rows, batch_size: int) -> Fetch:
     """Serve the span with no work ahead."""
-    return Fetch(lambda low, high: source.take(rows[low:high]), [])
+    return Fetch(source.take, [])
 
 
 def fetch_staged(source: SlowSource, rows: Rows, batch_size: int) -> Fetch:
@@ -49,11 +52,11 @@ def fetch_staged(source: SlowSource, rows: Rows, batch_size: int) -> Fetch:
         slots = slots[np.argsort(rows[slots])]
         source.read(rows[slots], store, slots)
 
-    def take(low: int, high: int) -> Array:
+    def take(part: slice) -> Array:
         source.check()
-        return store[low:high].copy()
+        return store[part].copy()
 
-    return Fetch(take, _jobs(source, positions[edges[:-1]], batch_size, read))
+    return Fetch(take, _jobs(source, positions[edges[:-1]], batch_size, read), by_position=True)
 
 
 class Kept:
@@ -69,19 +72,19 @@ class Kept:
         self._missing = np.ones(int(held[-1]) // source.unit_rows + 1 - self._first_unit, bool)
 
     def __call__(self, rows: Rows, batch_size: int) -> Fetch:
-        def take(low: int, high: int) -> Array:
-            self._source.check()
-            return self._store.take(self._slots(rows[low:high]), 0)
-
         if not self._missing.any():
-            return Fetch(take, [])
+            return Fetch(self._take, [])
         units = rows // self._source.unit_rows
         waiting = np.flatnonzero(self._missing[units - self._first_unit])
         positions, edges = _group(units[waiting])
         needs = waiting[positions[edges[:-1]]]
         wanted = units[needs]
         jobs = _jobs(self._source, needs, batch_size, lambda groups: self._read(wanted[groups]))
-        return Fetch(take, jobs)
+        return Fetch(self._take, jobs)
+
+    def _take(self, rows: Rows) -> Array:
+        self._source.check()
+        return self._store.take(self._slots(rows), 0)
 
     def _read(self, units: Rows) -> None:
         size, held = self._source.unit_rows, self._held
