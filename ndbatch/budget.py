@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ndbatch.cutting import PINNED_BYTES
+from ndbatch.fields import Field
 from ndbatch.pipeline import Pipeline
 from ndbatch.plan import Plan
 from ndbatch.sources import SlowSource

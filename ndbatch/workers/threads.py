@@ -47,12 +47,14 @@ class Jobs:
         """Return once the first `count` jobs have succeeded, or raise what one of them raised."""
         while self._finished < count:
             with self._crew.lock:
+                if self._finished >= count:
+                    return
                 if (error := self._outcomes.get(self._finished)) is not None:
                     raise error
                 if self._crew.closed:
                     raise CancelledError
                 job = self.claim(count)
-                if job is None and self._finished < count:
+                if job is None:
                     self._crew.progress.wait()
             if job is not None:
                 self.execute(job)

@@ -1,0 +1,43 @@
+import itertools
+import os
+from contextlib import ExitStack
+
+import h5py
+import pytest
+
+from ndbatch.sources.hdf5.filters import Decoder
+
+# Before JAX starts: four host devices to shard over, and no claim on a whole GPU.
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """Write an array to a new HDF5 file, and return its dataset, open for reading."""
+    numbers = itertools.count()
+
+    def store(array, file=None, reopen=None, **storage):
+        path = tmp_path / f"{next(numbers)}.h5"
+        with h5py.File(path, "w", **file or {}) as writing:
+            if callable(array):
+                array(writing)
+            else:
+                writing.create_dataset("x", data=array, **storage)
+        return files.enter_context(h5py.File(path, **reopen or {}))["x"]
+
+    with ExitStack() as files:
+        yield store
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """A list that grows by one for each chunk decoded on the fast path."""
+    seen, decode = [], Decoder.decode
+
+    def counting(self, stored):
+        seen.append(len(stored))
+        return decode(self, stored)
+
+    monkeypatch.setattr(Decoder, "decode", counting)
+    return seen

@@ -1,0 +1,117 @@
+"""Files that are damaged, or changed under the iterator."""
+
+import os
+import re
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+
+from ndbatch import NDArrayIter
+from tests.support import same
+
+X = np.arange(40_000 * 16, dtype=np.float32).reshape(-1, 16)
+GZIP = {"chunks": (100, 16), "compression": "gzip"}
+PATHS = {"map": {}, "direct": GZIP, "h5py": {"chunks": (100, 16), "scaleoffset": 0}}
+every_path = pytest.mark.parametrize("storage", PATHS.values(), ids=PATHS)
+
+
+def names(dataset):
+    return re.escape(f"dataset '/x' of '{dataset.file.filename}'")
+
+
+def check_rest(it):
+    for batch in it:
+        same(batch.data[0], X[batch.index])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("buffer_bytes", [10**6, 2**29])
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        b"not zlib",
+        zlib.compress(bytes(6399)),
+        zlib.compress(bytes(10**7)),
+        zlib.compress(bytes(6400))[:-1] + b"?",
+    ],
+    ids=["corrupt", "short", "over-long", "checksum"],
+)
+def test_a_bad_chunk_is_an_error_at_its_batch(stored, chunk, buffer_bytes, workers):
+    def write(file):
+        file.create_dataset("x", data=X[:9000], **GZIP).id.write_direct_chunk((5000, 0), chunk)
+
+    dataset = stored(write)
+    it = NDArrayIter(dataset, batch_size=500, buffer_bytes=buffer_bytes, num_workers=workers)
+    check_rest(it.next() for _ in range(10))
+    with pytest.raises(OSError, match=names(dataset) + r".*chunk at \(5000, 0\)"):
+        it.next()
+
+
+@every_path
+@pytest.mark.parametrize("buffer_bytes", [10**6, 2**29])
+def test_a_file_emptied_mid_epoch_is_an_error(stored, storage, buffer_bytes):
+    dataset = stored(X, **storage)
+    it = NDArrayIter(dataset, None, 500, True, buffer_bytes=buffer_bytes)
+    it.next()
+    os.truncate(dataset.file.filename, 0)
+    with pytest.raises(OSError, match=names(dataset) + ".*shrunk"):
+        check_rest(it)
+
+
+@every_path
+@pytest.mark.parametrize("buffer_bytes", [10**6, 2**29])
+def test_a_file_closed_mid_epoch_is_an_error(stored, storage, buffer_bytes):
+    dataset = stored(X, **storage)
+    it, named = NDArrayIter(dataset, None, 500, True, buffer_bytes=buffer_bytes), names(dataset)
+    it.next()
+    dataset.file.close()
+    stored(-X, **storage)  # This takes the closed file's descriptor number.
+    with pytest.raises(ValueError, match=named + ".*closed"):
+        check_rest(it)
+    with pytest.raises(ValueError, match=r"data 'data' is in an HDF5 file that has been closed"):
+        NDArrayIter(dataset)
+
+
+def test_a_dataset_resized_under_the_iterator_is_an_error(stored):
+    dataset = stored(X, None, {"mode": "r+"}, **GZIP)
+    it = NDArrayIter(dataset, batch_size=500)
+    dataset.resize(30_001, 0)
+    with pytest.raises(OSError, match=names(dataset) + ".*shrunk"):
+        check_rest(it)
+
+
+@every_path
+@pytest.mark.parametrize("early", [False, True])
+def test_replacing_the_file_or_changing_directory_changes_nothing(
+    stored, storage, early, tmp_path, monkeypatch
+):
+    paths = []
+    for values in (X, -X):
+        with stored(values, **storage).file as file:
+            paths.append(os.path.basename(file.filename))
+    monkeypatch.chdir(tmp_path)
+    with h5py.File(paths[0]) as file:
+        if early:
+            os.replace(paths[1], paths[0])
+        it = NDArrayIter(file["x"], None, 500, True, buffer_bytes=10**6)
+        it.next()
+        if not early:
+            os.replace(paths[1], paths[0])
+        monkeypatch.chdir("/")
+        check_rest(it.repeat(2))
+
+
+@every_path
+def test_the_file_is_left_open_unwritten_and_unlocked(stored, storage):
+    dataset = stored(X, **storage)
+    path = dataset.file.filename
+    before = os.stat(path).st_mtime_ns
+    with NDArrayIter(dataset, None, 500, True) as it:
+        batch = it.next()
+    same(dataset[:2], X[:2])
+    assert os.stat(path).st_mtime_ns == before
+    dataset.file.close()
+    h5py.File(path, "w").close()
+    same(batch.data[0], X[batch.index])

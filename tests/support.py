@@ -1,0 +1,110 @@
+"""What several test modules need: oracles, probes and fresh interpreters."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+ROOT = Path(__file__).parent.parent
+TAILS = ["pad", "discard", "roll_over", "keep"]
+
+
+def needs(module):
+    missing = importlib.util.find_spec(module) is None
+    return pytest.mark.skipif(missing, reason=f"{module} is not installed")
+
+
+BACKENDS = ["numpy", *(pytest.param(name, marks=needs(name)) for name in ("torch", "jax"))]
+
+
+def to_numpy(array):
+    """Return any backend's dense or sparse array as a dense numpy one."""
+    if scipy.sparse.issparse(array):
+        return array.toarray()
+    if hasattr(array, "to_dense"):
+        return array.to_dense().cpu().numpy()
+    return np.asarray(array.todense() if hasattr(array, "todense") else array)
+
+
+def same(actual, expected):
+    """Assert equal shapes and values. numpy's own check would broadcast a scalar."""
+    actual, expected = to_numpy(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    if expected.dtype.names:
+        for name in expected.dtype.names:
+            same(actual[name], expected[name])
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def values(batches):
+    return [to_numpy(batch.data[0]).tolist() for batch in batches]
+
+
+def expected_batches(orders, size, tail):
+    """The tail rules, restated with lists: each epoch's (rows, pad) pairs, given its order."""
+    carried = []
+    for order in orders:
+        line = carried + list(order)
+        full = len(line) // size
+        batches = [(line[i * size : (i + 1) * size], 0) for i in range(full)]
+        rest = line[full * size :]
+        carried = rest if tail == "roll_over" else []
+        if rest and tail == "keep":
+            batches.append((rest, 0))
+        if rest and tail == "pad":
+            batches.append(((rest + line * -(-size // len(line)))[:size], size - len(rest)))
+        yield batches
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "ndbatch"]
+
+
+def descriptors():
+    return len(os.listdir("/dev/fd"))
+
+
+def python(code, *arguments, **environment):
+    """Run `code` in a fresh interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+class Lazy:
+    """An array-like that records what it is asked for, and fails on the row `bad`."""
+
+    def __init__(self, array, bad=None, error=None, chunks=None):
+        self.array, self.bad, self.error, self.chunks = array, bad, error, chunks
+        self.shape, self.dtype = array.shape, array.dtype
+        self.keys = []
+
+    def __getitem__(self, key):
+        self.keys.append(key)
+        if self.bad is not None and self.bad in np.atleast_1d(key):
+            raise self.error
+        return self.array[key]
+
+
+class RowByRow(Lazy):
+    """An array-like that takes one row number at a time."""
+
+    def __getitem__(self, key):
+        row = key[-1] if isinstance(key, tuple) else key
+        if not isinstance(row, int):
+            raise TypeError("one row at a time")
+        return self.array[key]

@@ -1,0 +1,88 @@
+"""`buffer_bytes`, counted in chunks decoded and bytes allocated."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from ndbatch import NDArrayIter
+from tests.support import same
+
+X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
+CHUNKS = 100
+
+
+@pytest.fixture
+def table(stored):
+    return stored(X, chunks=(256, 32), compression="gzip")
+
+
+def drain(it):
+    for batch in it:
+        same(batch.data[0], X[batch.index])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_fits_is_decoded_once_for_all_epochs(table, decodes, workers):
+    drain(NDArrayIter(table, None, 64, True, num_workers=workers, buffer_bytes=X.nbytes).repeat(3))
+    assert len(decodes) == CHUNKS
+
+
+@pytest.mark.parametrize(("rows", "chunks"), [(slice(3000, 5000), 9), (range(7, 25_600, 10), 100)])
+def test_chosen_rows_that_fit_are_kept_though_the_file_does_not(table, decodes, rows, chunks):
+    drain(NDArrayIter(table, None, 64, True, rows=rows, buffer_bytes=X.nbytes // 4).repeat(3))
+    assert len(decodes) == chunks
+
+
+@pytest.mark.parametrize(("workers", "most"), [(0, 5), (2, 8)])
+def test_a_file_four_times_the_buffer_costs_few_decodes(table, decodes, workers, most):
+    drain(NDArrayIter(table, None, 64, True, num_workers=workers, buffer_bytes=X.nbytes // 4))
+    assert 4 * CHUNKS <= len(decodes) <= most * CHUNKS
+
+
+def test_reading_in_order_decodes_each_chunk_about_once(table, decodes):
+    drain(NDArrayIter(table, None, 64, buffer_bytes=X.nbytes // 4))
+    assert CHUNKS <= len(decodes) <= CHUNKS + 8
+
+
+@pytest.mark.parametrize("buffer_bytes", [X.nbytes // 4, X.nbytes])
+def test_the_first_batch_waits_only_for_its_own_chunks(table, decodes, buffer_bytes):
+    batch = NDArrayIter(table, None, 16, True, num_workers=0, buffer_bytes=buffer_bytes).next()
+    assert len(decodes) == len(set(batch.index // 256))
+
+
+def test_small_labels_are_kept_beside_data_that_is_not(table, stored):
+    labels = stored(np.arange(len(X)), chunks=(1000,), compression="gzip")
+    _, data, label = NDArrayIter(table, labels, 64, buffer_bytes=10**6).explain().splitlines()
+    assert "spans an epoch" in data and "kept in memory" in label
+
+
+def test_a_writable_file_is_read_anew_each_epoch(stored):
+    dataset = stored(np.zeros(10), chunks=(4,), compression="gzip", reopen={"mode": "r+"})
+    it = NDArrayIter(dataset, batch_size=10)
+    same(it.next().data[0], np.zeros(10))
+    dataset[:] = 1
+    it.reset()
+    same(it.next().data[0], np.ones(10))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("shape", "chunks", "buffer_bytes"),
+    [
+        ((3_000_000,), (2**16,), 2 * 10**6),
+        ((12_000_000,), (12_000_000,), 10**8),
+        ((400_000, 128), (2048, 128), 4 * 10**7),
+        ((2000, 40_000), (2000, 100), 2 * 10**7),
+    ],
+)
+def test_allocations_stay_near_the_buffer(stored, workers, shape, chunks, buffer_bytes):
+    dataset = stored(np.ones(shape, np.uint8), chunks=chunks, compression="gzip")
+    size = 2**16 // int(np.prod(shape[1:]))
+    tracemalloc.start()
+    it = NDArrayIter(dataset, None, size, True, num_workers=workers, buffer_bytes=buffer_bytes)
+    rows = sum(int(batch.data[0].all()) * (size - batch.pad) for batch in it)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == shape[0]
+    assert peak < 1.25 * buffer_bytes + 16e6

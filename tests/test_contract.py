@@ -1,0 +1,197 @@
+"""Every source, tail and backend against plain numpy indexing. A new source adds one maker."""
+
+import zlib
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from ndbatch import NDArrayIter
+from tests.support import BACKENDS, TAILS, Lazy, RowByRow, expected_batches, same, to_numpy
+
+
+def memmap(x, stored, folder):
+    path = folder / f"{len(list(folder.iterdir()))}.npy"
+    np.save(path, x)
+    return np.load(path, mmap_mode="r")
+
+
+def unaligned(x, *_):
+    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+def messy_csr(x, *_):
+    """Each value as two halves, in descending column order."""
+    clean = scipy.sparse.csr_matrix(x[:, ::-1])
+    halves = np.stack([clean.data - clean.data // 2, clean.data // 2], 1).ravel()
+    indices = x.shape[1] - 1 - clean.indices.repeat(2)
+    return scipy.sparse.csr_matrix((halves, indices, clean.indptr * 2), x.shape)
+
+
+def frame(x, *_):
+    return pytest.importorskip("pandas").DataFrame(x, index=np.arange(len(x))[::-1])
+
+
+def series(x, *_):
+    return pytest.importorskip("pandas").Series(x, index=np.arange(len(x))[::-1])
+
+
+def hdf5(**storage):
+    def make(x, stored, _):
+        chunks = tuple(map(min, x.shape, (7, 2, 3))) if "compression" in storage else None
+        return stored(x, chunks=chunks, **storage)
+
+    return make
+
+
+ANY = (1, 2, 3)
+SOURCES = {
+    "numpy": (ANY, lambda x, *_: x),
+    "fortran": (ANY, lambda x, *_: np.asfortranarray(x)),
+    "strided": (ANY, lambda x, *_: x[::-1].repeat(2, 0)[::-2]),
+    "big-endian": (ANY, lambda x, *_: x.astype(x.dtype.newbyteorder(">"))),
+    "unaligned": (ANY, unaligned),
+    "memmap": (ANY, memmap),
+    "list": ((1,), lambda x, *_: list(x)),
+    "csr_matrix": ((2,), lambda x, *_: scipy.sparse.csr_matrix(x)),
+    "csr_array": ((2,), lambda x, *_: scipy.sparse.csr_array(x)),
+    "coo": ((2,), lambda x, *_: scipy.sparse.coo_array(x)),
+    "csc": ((2,), lambda x, *_: scipy.sparse.csc_matrix(x)),
+    "messy-csr": ((2,), messy_csr),
+    "hdf5-contiguous": (ANY, hdf5()),
+    "hdf5-gzip": (ANY, hdf5(compression="gzip")),
+    "hdf5-shuffle-gzip": (ANY, hdf5(compression="gzip", shuffle=True)),
+    "hdf5-lzf": (ANY, hdf5(compression="lzf")),
+    "hdf5-writable": (ANY, hdf5(reopen={"mode": "r+"})),
+    "frame": ((2,), frame),
+    "series": ((1,), series),
+    "torch": (ANY, lambda x, *_: pytest.importorskip("torch").tensor(x)),
+    "torch-sparse": ((2,), lambda x, *_: pytest.importorskip("torch").tensor(x).to_sparse()),
+    "jax": (ANY, lambda x, *_: pytest.importorskip("jax.numpy").asarray(x)),
+    "zarr": (ANY, lambda x, *_: pytest.importorskip("zarr").array(x, chunks=(16, *x.shape[1:]))),
+    "array-like": (ANY, lambda x, *_: Lazy(x)),
+    "row-by-row": (ANY, lambda x, *_: RowByRow(x)),
+}
+SPARSE = {"csr_matrix", "csr_array", "coo", "csc", "messy-csr", "torch-sparse"}
+
+
+def draw(rng, ranks, tail):
+    """Return a random array, and options under which it gives at least one batch."""
+    count = int(rng.integers(1, 40))
+    shape = (count, *rng.integers(1, 5, rng.choice(ranks) - 1))
+    x = rng.integers(0, 100, shape) * (rng.random(shape) < 0.6)
+    x = x.astype(rng.choice(["float32", "int32", "uint8", "int16"]))
+    rows = [None, rng.integers(0, count, rng.integers(1, 50)), slice(None, None, -2)][
+        rng.integers(3)
+    ]
+    chosen = np.arange(count)[slice(None) if rows is None else rows]
+    most = len(chosen) if tail in ("discard", "roll_over") else len(chosen) + 5
+    options = {
+        "batch_size": int(rng.integers(1, min(most, 12) + 1)),
+        "shuffle": bool(rng.integers(2)),
+        "seed": int(rng.integers(100)),
+        "rows": rows,
+        "last_batch_handle": tail,
+        "num_workers": [None, 0, 3][rng.integers(3)],
+        "buffer_bytes": [0, 2000, 2**29][rng.integers(3)],
+    }
+    return x, chosen, options
+
+
+def orders(chosen, options, epochs):
+    """Each epoch's order, which may depend on nothing but the row count and the seed."""
+    blind = NDArrayIter(
+        np.zeros(len(chosen)), shuffle=options["shuffle"], seed=options["seed"], batch_size=1
+    )
+    for epoch in range(epochs):
+        blind.set_epoch(epoch)
+        assert sorted(blind.idx) == list(range(len(chosen)))
+        yield chosen[blind.idx].tolist()
+
+
+def check(it, x, y, chosen, options, axis=0):
+    size, tail = options["batch_size"], options["last_batch_handle"]
+    for epoch, expected in enumerate(expected_batches(orders(chosen, options, 3), size, tail)):
+        assert len(it) == len(expected)
+        batches = list(it)  # All kept, so that a batch overwritten by a later one would show.
+        assert (it.epoch, len(batches)) == (epoch, len(expected))
+        assert it.idx.tolist() == [r for rows, pad in expected for r in rows[: len(rows) - pad]]
+        for batch, (rows, pad) in zip(batches, expected, strict=True):
+            same(batch.data[0], x.take(rows, axis))
+            same(batch.index, rows)
+            same(batch.mask, np.arange(len(rows)) < len(rows) - pad)
+            assert batch.pad == pad and type(batch.pad) is int
+            assert to_numpy(batch.data[0]).dtype.name == x.dtype.name
+            assert len(batch.label) == (y is not None)
+            if y is not None:
+                same(batch.label[0], y[rows])
+        assert batches[0].provide_data == it.provide_data
+        assert batches[0].provide_data[0].dtype == it.provide_data[0].dtype
+
+
+def seeded(*words):
+    return np.random.default_rng(zlib.crc32(" ".join(words).encode()))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("kind", SOURCES)
+def test_batches_are_the_source_indexed_by_the_plan(kind, tail, backend, stored, tmp_path):
+    rng, (ranks, make) = seeded(kind, tail, backend), SOURCES[kind]
+    for _ in range(2 if backend == "jax" or kind == "zarr" else 6):
+        x, chosen, options = draw(rng, ranks, tail)
+        y = np.arange(len(x), dtype=np.int32) * 3 if rng.integers(2) else None
+        dense = bool(rng.integers(2))
+        it = NDArrayIter(make(x, stored, tmp_path), y, backend=backend, dense=dense, **options)
+        first = it.peek().data[0]
+        is_sparse = scipy.sparse.issparse(first) or hasattr(first, "nse")
+        is_sparse |= "sparse" in str(getattr(first, "layout", ""))
+        assert is_sparse == (kind in SPARSE and not dense)
+        check(it, x, y, chosen, options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", [kind for kind, (ranks, _) in SOURCES.items() if ranks == ANY])
+def test_layout_moves_the_batch_axis_of_every_source(kind, backend, stored, tmp_path):
+    rng = seeded(kind, backend)
+    for tail in TAILS:
+        x, chosen, options = draw(rng, (2, 3), tail)
+        y, axis = np.arange(len(x), dtype=np.int32), int(rng.integers(1, x.ndim))
+        x = np.ascontiguousarray(np.moveaxis(x, 0, axis))
+        source = SOURCES[kind][1](x, stored, tmp_path)
+        it = NDArrayIter(source, y, layout="CTN"[2 - axis :], backend=backend, **options)
+        assert it.provide_data[0].get_batch_axis(it.provide_data[0].layout) == axis
+        assert it.provide_label[0].get_batch_axis(it.provide_label[0].layout) == 0
+        check(it, x, y, chosen, options, axis)
+
+
+@pytest.mark.parametrize("buffer_bytes", [0, 5000, 2**29])
+def test_sources_mix_freely_in_one_iterator(buffer_bytes, stored, tmp_path):
+    x = np.arange(300 * 4, dtype=np.float32).reshape(300, 4)
+    kinds = ["numpy", "memmap", "csr_array", "hdf5-contiguous", "hdf5-gzip", "hdf5-lzf", "zarr"]
+    inputs = {kind: SOURCES[kind][1](x, stored, tmp_path) for kind in kinds}
+    it = NDArrayIter(inputs, np.arange(300), 32, True, buffer_bytes=buffer_bytes)
+    for batch in it.repeat(2):
+        for kind in kinds:
+            same(batch[kind], x[batch["softmax_label"]])
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize("kind", [kind for kind, (ranks, _) in SOURCES.items() if 2 in ranks])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_writing_to_a_batch_changes_nothing_else(kind, backend, shuffle, stored, tmp_path):
+    x = np.arange(1, 41, dtype=np.float32).reshape(10, 4)
+    source = SOURCES[kind][1](x.copy(), stored, tmp_path)
+    it = NDArrayIter(source, batch_size=3, shuffle=shuffle, backend=backend)
+    seen = []
+    for _ in range(2):
+        it.reset()
+        it.peek().index[:] = -1
+        for batch in it:
+            array = batch.data[0]
+            same(array, x[to_numpy(batch.index)])
+            seen += to_numpy(batch.index)[to_numpy(batch.mask)].tolist()
+            if kind in SPARSE:
+                array = array.data if backend == "numpy" else array.values()
+            array[:], batch.index[:], batch.mask[:] = -1, -1, False
+    assert sorted(seen) == sorted(2 * list(range(10)))
