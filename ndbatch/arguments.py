@@ -23,11 +23,18 @@ def integer(name: str, value: Any, least: int) -> int:
     return number
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: Any, options: str = "True or False") -> bool:
     """Return `value` if it is a boolean, or the 0 or 1 that older scripts pass for one."""
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
-        raise ValueError(f"{name}={value!r} is unknown. Pass True or False.")
+        raise ValueError(f"{name}={value!r} is unknown. Pass {options}.")
     return bool(value)
+
+
+def shuffle(value: Any) -> bool | str:
+    """Return `value` if it is a boolean or "chunks"."""
+    if isinstance(value, str) and value == "chunks":
+        return value
+    return flag("shuffle", value, "True, False or 'chunks'")
 
 
 def choice(name: str, value: Any, options: Sequence[str]) -> str:

@@ -15,12 +15,14 @@ Rows: TypeAlias = NDArray[np.int64]
 #: Some rows of one input: a numpy array, or a scipy CSR matrix (scipy ships no types).
 Column: TypeAlias = Any
 
+_EXTRA_FLOATS = ("bfloat16", "float8_")
+
 
 def numpy_dtype(dtype: Any) -> DType:
     """Return the numpy dtype for anything that numpy, torch or JAX takes as one."""
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
-    if isinstance(dtype, str) and dtype.startswith(("bfloat16", "float8_")):
+    if isinstance(dtype, str) and dtype.startswith(_EXTRA_FLOATS):
         try:
             importlib.import_module("ml_dtypes")  # Importing it teaches numpy these names.
         except ImportError:
@@ -31,12 +33,22 @@ def numpy_dtype(dtype: Any) -> DType:
 
 def is_number(dtype: DType) -> bool:
     """Say whether `dtype` holds booleans or numbers, counting extensions such as bfloat16."""
-    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+    return dtype.kind in "biufc" or dtype.name.startswith(_EXTRA_FLOATS)
 
 
 def native(dtype: DType) -> DType:
     """Return a numeric `dtype` in this machine's byte order, under its usual name."""
     return np.dtype(f"{dtype.kind}{dtype.itemsize}") if dtype.kind in "biufc" else dtype
+
+
+def unmasked(title: str, values: Any) -> Array:
+    """Return `values` as a plain array, which must not mean dropping a mask."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.flatten_mask(values.mask).any():
+        raise ValueError(
+            f"{title} has masked values, which a batch cannot mark. Use its .filled(value), "
+            "and its .mask as another input if you need it."
+        )
+    return np.asarray(values)
 
 
 def scipy_holds(dtype: DType) -> bool:
@@ -60,4 +72,12 @@ def csr(kind: Any, data: Array, indices: Array, pointers: Array, columns: int) -
 def _blank(kind: Any, rows: int, columns: int) -> dict[str, Any]:
     # What scipy has cached about the blank, such as its indices being sorted, must not carry over.
     attributes = vars(kind((rows, columns)))
-    return {name: value for name, value in attributes.items() if "has_" not in name}
+    return {
+        name: item for name, item in attributes.items() if "has_" not in name and name != "indptr"
+    }
+
+
+def ranges(starts: Rows, stops: Rows) -> Rows:
+    """Return `range(start, stop)` for each pair, end to end."""
+    lengths = stops - starts
+    return np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum())

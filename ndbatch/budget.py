@@ -1,16 +1,16 @@
-"""How `buffer_bytes` and `num_workers` are spent. Nothing here changes what a batch holds."""
+"""How `buffer_bytes` and `num_workers` are spent."""
 
 from __future__ import annotations
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ndbatch.cutting import PINNED_BYTES
 from ndbatch.fields import Field
 from ndbatch.pipeline import Pipeline
-from ndbatch.plan import Plan
+from ndbatch.plan import Plan, divide
 from ndbatch.sources import SlowSource
 from ndbatch.workers import usable_cores
 
@@ -28,15 +28,35 @@ class Budget:
     threads: int
     span_batches: int
     block_batches: int
-    #: How many blocks are prepared ahead on the threads.
-    blocks_ahead: int
+    #: The memory for blocks that are prepared ahead on the threads.
+    ahead_bytes: int
     #: The slow fields that are decoded once and kept: true if all rows between the first and
     #: the last selected one are held, and false if only the selected ones are.
     kept: dict[str, bool]
 
+    def stages(self, field: Field) -> bool:
+        """Say whether the field is read anew for each span."""
+        return isinstance(field.source, SlowSource) and field.name not in self.kept
+
+
+def with_windows(plan: Plan, fields: list[Field], buffer_bytes: int) -> Plan:
+    """Return the plan for `shuffle="chunks"`. Only here does the buffer change what a batch holds.
+
+    A window is sized as if every field were staged, and by two threads, so that neither the
+    storage of the other fields nor `num_workers` changes the order.
+    """
+    leader = next((f.source for f in fields if f.role == "data" and f.source.chunk_rows), None)
+    row_bytes = sum(field.source.row_bytes for field in fields)
+    if leader is None or plan.size * row_bytes <= buffer_bytes:
+        return plan
+    # The rest of the buffer is for labels that are kept, and for batches that are transformed.
+    rows = buffer_bytes * 3 // 4 // _span_row_bytes(2, row_bytes, [leader.unit_rows] * len(fields))
+    selection, windows = divide(plan.selection, leader.edges(), rows)
+    return replace(plan, selection=selection, windows=windows)
+
 
 def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_bytes: int) -> Budget:
-    """Share out the buffer and the threads."""
+    """Share out the buffer and the threads. Nothing in the result changes what a batch holds."""
     fields = pipeline.fields
     slow = {field.name: field.source for field in fields if isinstance(field.source, SlowSource)}
     batch_bytes = plan.batch_rows * (sum(field.row_bytes for field in fields) + _ROW_NUMBER_BYTES)
@@ -47,12 +67,11 @@ def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_byt
         1, min(pipeline.most_batches, min(PINNED_BYTES, buffer_bytes) // batch_bytes)
     )
 
-    blocks_ahead = 0
+    ahead_bytes = 0
     # Handing a block to a thread costs more than gathering it, unless the user knows better.
-    if pipeline.transform is not None or (num_workers and not slow):
-        room = buffer_bytes // 4 if slow else buffer_bytes
-        blocks_ahead = min(2 * threads, room // (block_batches * batch_bytes))
-    room = buffer_bytes - blocks_ahead * block_batches * batch_bytes
+    if threads and (pipeline.transform is not None or (num_workers and not slow)):
+        ahead_bytes = buffer_bytes // (8 if plan.windows else 4) if slow else buffer_bytes
+    room = buffer_bytes - ahead_bytes
 
     kept, kept_bytes = _keep(slow, plan, room)
     staged = [source for name, source in slow.items() if name not in kept]
@@ -61,14 +80,17 @@ def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_byt
         span_batches, threads = _staged_span(staged, plan, room, threads)
     else:
         # The threads drain at the end of a span, so it should be long beside their work.
-        blocks = max(1, _SPAN_ROWS // (block_batches * plan.batch_size), 16 * blocks_ahead)
+        blocks = max(
+            1, _SPAN_ROWS // (block_batches * plan.batch_size), 32 * threads * bool(ahead_bytes)
+        )
         span_batches = blocks * block_batches
-    return Budget(threads, span_batches, block_batches, blocks_ahead if threads else 0, kept)
+    return Budget(threads, span_batches, block_batches, ahead_bytes if threads else 0, kept)
 
 
 def _threads(fields: list[Field], num_workers: int | None, buffer_bytes: int) -> int:
     if num_workers is None:
         num_workers = min(usable_cores(), max(field.source.useful_threads for field in fields))
+        num_workers *= all(field.source.thread_safe for field in fields)
     slow = [field.source for field in fields if isinstance(field.source, SlowSource)]
     scratch = max((source.scratch_bytes for source in slow), default=0)
     if not scratch:
@@ -97,7 +119,7 @@ def _keep(slow: dict[str, SlowSource], plan: Plan, room: int) -> tuple[dict[str,
     kept, total = {}, 0
     for name, source in sorted(stable.items(), key=lambda item: item[1].row_bytes):
         whole = cost(source, True) <= cost(source, False)
-        if total + cost(source, whole) <= room // 4:
+        if total + cost(source, whole) <= room // (8 if plan.windows else 4):
             kept[name] = whole
             total += cost(source, whole)
     return kept, total
@@ -109,11 +131,21 @@ def _staged_span(staged: list[SlowSource], plan: Plan, room: int, threads: int) 
     if 2 * plan.batch_rows * row_bytes > room:
         threads = 0
     # With threads, one span is read while another is delivered.
-    values = row_bytes * (2 if threads else 1)
-    # Sorting a span's rows by unit takes memory too: for each row, and more for each unit.
-    sorting = 8 + sum(24 + 48 // source.unit_rows for source in staged)
-    rows = room // max(values, (values + sorting) * 8 // 9)
+    units = [source.unit_rows for source in staged]
+    rows = room // _span_row_bytes(2 if threads else 1, row_bytes, units)
     return max(1, -(-rows // plan.batch_size)), threads
+
+
+def _span_row_bytes(spans: int, row_bytes: int, unit_rows: list[int]) -> int:
+    """Return what each row of a span costs the buffer, with `spans` of them in memory at once.
+
+    Row numbers take memory too. They may exceed the buffer by an eighth, so that a file four
+    times its size is still eight spans.
+    """
+    numbers = 16 + sum(16 + 64 // rows for rows in unit_rows)
+    # Sorting them takes more, but is over before the new span's rows arrive.
+    peak = max(spans * row_bytes, (spans - 1) * row_bytes + 24) + numbers
+    return max(spans * row_bytes, peak * 8 // 9)
 
 
 def _check_fits(plan: Plan, batch_bytes: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,15 @@ def cast(title: str, column: Column, target: DType, remedy: str) -> Column:
     if not isinstance(column, np.ndarray):
         values = cast(title, column.data, target, remedy)
         return csr(type(column), values, column.indices, column.indptr, column.shape[1])
-    if np.can_cast(column.dtype, target) or not column.size:
+    if column.dtype.kind == "O":
+        for item in column.flat:  # numpy would parse strings, and make NaN of None.
+            if not isinstance(item, numbers.Number | np.bool_):
+                raise TypeError(
+                    f"{title} has the value {item!r}, which is not a number to cast to {target}. "
+                    "Convert it first, or with transform=."
+                )
+    # ml_dtypes calls some casts safe that overflow.
+    if (np.can_cast(column.dtype, target) and target.type.__module__ == "numpy") or not column.size:
         return column.astype(target)
     if target.kind in "iu":
         lost = _outside(column, np.iinfo(target))

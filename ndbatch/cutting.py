@@ -30,6 +30,16 @@ def cut(column: Column, axis: int, batch_size: int) -> Any:
     return column.reshape(count // batch_size, batch_size, *column.shape[1:])
 
 
+def join(head: Column, rest: Column) -> Column:
+    """Return the rows of `head` and then those of `rest`."""
+    if isinstance(head, np.ndarray):
+        return np.concatenate([head, rest], dtype=head.dtype)
+    values = np.concatenate([head.data, rest.data])
+    indices = np.concatenate([head.indices, rest.indices])
+    pointers = np.concatenate([head.indptr[:-1], rest.indptr + head.indptr[-1]])
+    return csr(type(head), values, indices, pointers, head.shape[1])
+
+
 def _cut_csr(block: Column, batch_size: int) -> list[Column]:
     kind, (count, columns) = type(block), block.shape
     # Blocks are sized for average rows, so one of long rows can be far larger than planned.

@@ -1,28 +1,84 @@
-"""The text of `NDArrayIter.explain()`."""
+"""What an iterator says about how it reads: `explain()`, and its warnings."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ndbatch.budget import Budget
 from ndbatch.fields import Field
-from ndbatch.plan import Epoch
+from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import SlowSource
+
+_MANY_DECODES = 16
+_FEW_CHUNKS = 16
 
 
 def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:
     """Say how each field is read."""
     plan = epoch.plan
     order = f"shuffled with seed {plan.seed}" if plan.shuffle else "in order"
+    if plan.windows:
+        order += f" in {plan.windows.count} windows of chunks"
     lines = [
         f"{plan.size} rows in {epoch.batches} batches of {plan.batch_size}, {order}, "
         f"tail {plan.tail!r}, {budget.threads} worker thread{'' if budget.threads == 1 else 's'}"
     ]
     for field in fields:
         source = field.source
-        line = f"{field.title} {field.batch_shape(source.shape[0])} {source.dtype}: {source.route}"
-        if field.name in budget.kept:
-            line += "; read once and kept in memory"
-        elif isinstance(source, SlowSource):
-            spans = -(-epoch.batches // budget.span_batches)
-            line += f"; read in {spans} span{'' if spans == 1 else 's'} an epoch"
-        lines.append(line)
+        shape = field.batch_shape(source.shape[0])
+        lines.append(f"{field.title} {shape} {source.dtype}: {source.route}")
+        if isinstance(source, SlowSource):
+            lines[-1] += f"; {_cost(field, plan, budget)}"
     return "\n".join(lines)
+
+
+def advice(fields: list[Field], plan: Plan, budget: Budget) -> Iterator[str]:
+    """Yield the warning, if any, that the user should have about this shuffle."""
+    if plan.windows:
+        mixed = plan.windows.chunks / plan.windows.count
+        if plan.windows.count > 1 and mixed < _FEW_CHUNKS:
+            yield (
+                f"shuffle='chunks' mixes the rows of only about {mixed:.0f} chunks at a time, so "
+                "batches will follow the order of the file. Raise buffer_bytes, or "
+                "use shuffle=True."
+            )
+        return
+    costs = [(_decodes(f, plan, budget), f.title) for f in fields if budget.stages(f)]
+    if plan.shuffle and costs and max(costs)[0] > _MANY_DECODES:
+        decodes, title = max(costs)
+        yield (
+            f"An exact shuffle decodes each chunk of {title} about {decodes:.0f} times an epoch. "
+            'Raise buffer_bytes, or use shuffle="chunks", which decodes each once.'
+        )
+
+
+def _cost(field: Field, plan: Plan, budget: Budget) -> str:
+    if not budget.stages(field):
+        return (
+            "kept in memory, so each chunk is decoded once"
+            if field.source.chunk_rows
+            else "kept in memory"
+        )
+    spans = _spans(plan, budget)
+    cost = f"read in {spans} span{'' if spans == 1 else 's'} an epoch"
+    if decodes := _decodes(field, plan, budget):
+        cost += f", decoding each chunk about {decodes:.1f} times"
+    return cost
+
+
+def _spans(plan: Plan, budget: Budget) -> int:
+    spans = -(-plan.size // (plan.batch_size * budget.span_batches))
+    return max(spans, plan.windows.count if plan.windows else 1)
+
+
+def _decodes(field: Field, plan: Plan, budget: Budget) -> float:
+    """Estimate how often an epoch decodes a chunk of a staged field, or 0 if it has none."""
+    if not field.source.chunk_rows:
+        return 0.0
+    if not plan.shuffle and isinstance(plan.selection.rows, range):
+        return 1.0
+    # A chunk is decoded in each span that one of its rows falls in.
+    spans = _spans(plan, budget) / (plan.windows.count if plan.windows else 1)
+    extent = len(plan.selection.extent())
+    rows = max(1.0, min(field.source.chunk_rows, extent) * plan.size / extent)
+    return float(spans * (1 - (1 - 1 / spans) ** rows))

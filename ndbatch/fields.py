@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ndbatch.arrays import DType, scipy_holds
 from ndbatch.casting import parse_dtype, same_dtype
-from ndbatch.sources import CsrSource, Source, batch_axis, is_scalar, open_source
+from ndbatch.sources import Source, batch_axis, is_scalar, open_source
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class Field:
     @property
     def as_stored(self) -> bool:
         """Whether `dense` and `dtype` leave its rows as they are read."""
-        densified = isinstance(self.source, CsrSource) and not self.sparse
+        densified = self.source.pointers is not None and not self.sparse
         return not densified and same_dtype(self.dtype, self.source.dtype)
 
     @property
@@ -59,7 +61,7 @@ def open_fields(
     for name, value in _named(role, inputs, default_name).items():
         source = open_source(f"{role} {name!r}", value, layout)
         axis = batch_axis(f"{role} {name!r}", source.shape, layout)
-        sparse = isinstance(source, CsrSource) and not dense
+        sparse = source.pointers is not None and not dense
         fields.append(Field(role, name, value, source, axis, source.dtype, sparse))
     return _with_dtypes(fields, "dtype" if role == "data" else "label_dtype", dtype)
 
@@ -92,8 +94,8 @@ def _named(role: str, inputs: Any, default_name: str) -> dict[str, Any]:
         raise TypeError(f"{role}_name={default_name!r} is not a string. Pass one such as {role!r}.")
     if inputs is None:
         return {}
-    # An HDF5 group is a mapping too, but taking all its members would be a guess.
-    if isinstance(inputs, Mapping) and not hasattr(inputs, "attrs"):
+    # HDF5 groups and scipy's DOK matrices are mappings too, but each is one input.
+    if isinstance(inputs, Mapping) and not (hasattr(inputs, "attrs") or hasattr(inputs, "shape")):
         for name in inputs:
             if not isinstance(name, str):
                 raise TypeError(f"{role} has the key {name!r}. Name each input with a string.")
@@ -112,6 +114,8 @@ def _named(role: str, inputs: Any, default_name: str) -> dict[str, Any]:
 def _with_dtypes(fields: list[Field], argument: str, dtype: Any) -> list[Field]:
     names = [field.name for field in fields]
     wanted = dtype if isinstance(dtype, Mapping) else dict.fromkeys(names, dtype)
+    if not fields and wanted is not dtype and dtype is not None:
+        parse_dtype(argument, dtype, "nothing", np.dtype(bool))  # Unused, but a typo all the same.
     for name in wanted:
         if name not in names:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -9,8 +10,8 @@ from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.arrays import Rows
 from ndbatch.batch import DataBatch, DataDesc
-from ndbatch.budget import allocate
-from ndbatch.explain import explain
+from ndbatch.budget import allocate, with_windows
+from ndbatch.explain import advice, explain
 from ndbatch.fields import Field, common_length, open_fields
 from ndbatch.pipeline import Pipeline, Transform
 from ndbatch.plan import TAILS, Plan, select
@@ -31,7 +32,8 @@ class NDArrayIter:
         data: One input, a list of inputs or a dict of them by name.
         label: The same, or `None`.
         batch_size: The rows in a batch.
-        shuffle: Whether every epoch has a new uniform order.
+        shuffle: True for a new uniform order in every epoch. "chunks" to shuffle storage chunks,
+            and then the rows in each window of them that fits the buffer.
         last_batch_handle: What becomes of rows that do not fill a batch: "pad" fills it from the
             epoch's start, "discard" drops them, "roll_over" carries them into the next epoch,
             and "keep" gives a short batch.
@@ -57,7 +59,7 @@ class NDArrayIter:
         data: Any,
         label: Any = None,
         batch_size: int = 1,
-        shuffle: bool = False,
+        shuffle: bool | str = False,
         last_batch_handle: str = "pad",
         data_name: str = "data",
         label_name: str = "softmax_label",
@@ -75,7 +77,8 @@ class NDArrayIter:
         buffer_bytes: int = 512 * 2**20,
     ) -> None:
         batch_size = arguments.integer("batch_size", batch_size, 1)
-        shuffle, dense = arguments.flag("shuffle", shuffle), arguments.flag("dense", dense)
+        shuffle = arguments.shuffle(shuffle)
+        dense = arguments.flag("dense", dense)
         tail = arguments.choice("last_batch_handle", last_batch_handle, TAILS)
         layout = arguments.layout(layout)
         buffer_bytes = arguments.integer("buffer_bytes", buffer_bytes, 0)
@@ -91,10 +94,15 @@ class NDArrayIter:
         fields = open_fields("data", data, data_name, layout, dtype, dense)
         fields += open_fields("label", label, label_name, layout, label_dtype, dense)
         selection = select(rows, common_length(fields))
-        seed = arguments.seed(seed, needed=shuffle or transformed)
-        self._plan = plan = Plan(selection, batch_size, tail, shuffle, seed)
+        seed = arguments.seed(seed, needed=bool(shuffle) or transformed)
+        plan = Plan(selection, batch_size, tail, bool(shuffle), seed)
+        self._plan = plan = (
+            with_windows(plan, fields, buffer_bytes) if shuffle == "chunks" else plan
+        )
         pipeline = Pipeline(fields, layout, plan, transform, adapter)
         reader = Reader(pipeline, plan, allocate(pipeline, plan, num_workers, buffer_bytes))
+        for warning in advice(fields, plan, reader.budget):
+            warnings.warn(warning, stacklevel=2)
         self._reader: Reader | None = reader
         self._stream = Stream(plan, reader)
         self._descs = pipeline.descs
@@ -102,7 +110,7 @@ class NDArrayIter:
         inputs = (f"{f.name}={f.batch_shape(f.source.shape[0])} {f.source.dtype}" for f in fields)
         self._summary = (
             f"{', '.join(inputs)}, num_data={plan.size}, batch_size={batch_size}, "
-            f"shuffle={shuffle}, last_batch_handle={tail!r}, backend={backend!r}"
+            f"shuffle={shuffle!r}, last_batch_handle={tail!r}, backend={backend!r}"
         )
 
     @property
@@ -153,7 +161,7 @@ class NDArrayIter:
     def idx(self) -> Rows:
         """The current epoch's source rows in delivery order, with carried rows but no filler."""
         epoch = self._stream.current.epoch
-        return epoch.step(0, epoch.batches).rows[: epoch.real_rows]
+        return epoch.rows(0, epoch.real_rows)
 
     def __len__(self) -> int:
         """The batches in the epoch that a loop is in, or else in the one that it would run."""

@@ -12,13 +12,13 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.adapters import Adapter, Form
-from ndbatch.arrays import Column, Rows, scipy_holds
+from ndbatch.arrays import Column, Rows, scipy_holds, unmasked
 from ndbatch.batch import DataBatch, DataDesc, Schema
 from ndbatch.casting import cast, same_dtype
 from ndbatch.cutting import cut
 from ndbatch.fields import Field
 from ndbatch.plan import Plan, transform_rng
-from ndbatch.sources import CsrSource, batch_axis
+from ndbatch.sources import batch_axis, stored_bound
 
 Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 
@@ -40,7 +40,11 @@ class Pipeline:
         self.fields, self.transform = fields, transform
         self._layout, self._plan, self._adapter = layout, plan, adapter
         #: The most batches in a block. A transform may turn a few bytes into many, so it gets one.
-        self.most_batches = adapter.most_batches if transform is None else 1
+        self.most_batches = min(
+            adapter.most_batches, *(field.source.most_batches for field in fields)
+        )
+        if transform is not None:
+            self.most_batches = 1
         self._schema: Schema | None = None
         # The axis counts and sparseness of the transform's last output, which `_schema` is for.
         self._form: list[tuple[int, bool]] = []
@@ -99,8 +103,8 @@ class Pipeline:
         forms = []
         for field, shape, is_sparse in zip(self.fields, shapes, sparse, strict=True):
             source, stored = field.source, 1
-            if is_sparse and isinstance(source, CsrSource):
-                stored = source.stored_bound(self._plan.batch_rows)
+            if is_sparse and source.pointers is not None:
+                stored = stored_bound(source.pointers, self._plan.batch_rows)
             axis = batch_axis(field.title, shape, self._layout)
             forms.append(Form(field.title, shape, axis, is_sparse, stored))
         self._adapter.accept(forms)
@@ -137,7 +141,7 @@ class Pipeline:
             array.check_format()
             array.sum_duplicates()
         else:
-            array = np.asarray(array)
+            array = unmasked(title, array)
         found = array.shape[batch_axis(title, array.shape, self._layout)]
         if found != rows:
             raise ValueError(

@@ -5,63 +5,25 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Generator, Iterator
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
+from ndbatch.arrays import Rows
 from ndbatch.batch import DataBatch
 from ndbatch.budget import Budget
 from ndbatch.fields import Field
 from ndbatch.pipeline import Pipeline
 from ndbatch.plan import Epoch, Plan
-from ndbatch.sources import DirectSource, Fetcher, Kept, SlowSource, fetch_directly, fetch_staged
-from ndbatch.workers import Call, Crew, Jobs
-
-
-class _SpanFailed(Exception):
-    """A read for many batches failed, with `__cause__`, and it is not known for which of them."""
-
-
-class _Span:
-    """The batches in `batches` of one epoch, with their reads queued."""
-
-    def __init__(
-        self, crew: Crew, fetchers: list[Fetcher], epoch: Epoch, batches: range, after: Jobs | None
-    ) -> None:
-        if after is not None:
-            # So that no unit is kept twice, and only one span's sorting is in memory at a time.
-            after.wait(after.count)
-        self.epoch, self.batches = epoch, batches
-        self._size = epoch.plan.batch_size
-        self._step = epoch.step(batches.start, batches.stop)
-        fetches = [fetcher(self._step.rows, self._size) for fetcher in fetchers]
-        self._takes = [(fetch.take, fetch.by_position) for fetch in fetches]
-        jobs = sorted((job for fetch in fetches for job in fetch.jobs), key=itemgetter(0))
-        self._needs = np.array([need for need, _ in jobs])
-        self.jobs = crew.start(lambda job: jobs[job][1](), len(jobs))
-
-    def blocks(self, length: int) -> list[range]:
-        """Divide the batches. Where rows must be read first, the first batch goes alone."""
-        alone = [self.batches[:1]] if self.jobs.count else []
-        rest = self.batches[len(alone) :]
-        return alone + [rest[start : start + length] for start in range(0, len(rest), length)]
-
-    def prepare(self, pipeline: Pipeline, block: range) -> tuple[list[Any], Any, int]:
-        """Return the arguments of `pipeline.deliver` for the batches in `block`."""
-        rows, first = self._step.rows, self.batches.start
-        low, high = (block.start - first) * self._size, (block.stop - first) * self._size
-        if self.jobs.count:
-            try:
-                self.jobs.wait(int(self._needs.searchsorted(high)))
-            except Exception as error:
-                raise _SpanFailed from error
-        pad = self._step.pad if high >= len(rows) else 0
-        rows = rows[low:high].copy()
-        columns = []
-        for take, by_position in self._takes:
-            columns.append(take(slice(low, high) if by_position else rows))
-        return pipeline.prepare(columns, self.epoch.number, block.start), rows, pad
+from ndbatch.sources import (
+    DirectSource,
+    Fetcher,
+    Kept,
+    SlowSource,
+    fetch_directly,
+    fetch_staged,
+    rows_that_fit,
+)
+from ndbatch.span import Span, SpanFailed
+from ndbatch.workers import Call, Crew
 
 
 class Reader:
@@ -70,50 +32,79 @@ class Reader:
     def __init__(self, pipeline: Pipeline, plan: Plan, budget: Budget) -> None:
         self.pipeline, self.budget = pipeline, budget
         self._fetchers = [_fetcher(field, plan, budget) for field in pipeline.fields]
+        self._staged = [field.source for field in pipeline.fields if budget.stages(field)]
+        # The largest block prepared so far. What a transform makes cannot be known beforehand.
+        self._block_bytes = 0
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[DataBatch], None, None]:
         """Yield the batches from `first` on, a block at a time. Closing it ends its threads."""
-        crew, length = Crew(self.budget.threads), self.budget.span_batches
+        crew = Crew(self.budget.threads)
 
-        def queue(start: int, after: Jobs | None) -> Call[_Span]:
-            batches = range(start, min(start + length, epoch.batches))
-            return crew.call(partial(_Span, crew, self._fetchers, epoch, batches, after))
+        def following(start: int, before: list[Span]) -> Span:
+            # Waiting means that no unit is kept twice, and that one span is sorted at a time.
+            # Popping lets the old span's buffer go before the new one is made.
+            head = before.pop().finish() if before else None
+            return Span(crew, self._fetchers, epoch, start, self._span_rows(epoch, start), head)
 
         try:
-            coming = queue(first, None)
-            for start in range(first, epoch.batches, length):
-                span = coming.result()
-                if start + length < epoch.batches:
-                    coming = queue(start + length, span.jobs)
+            coming: Call[Span] | None = crew.call(
+                partial(following, first * epoch.plan.batch_size, [])
+            )
+            while coming is not None:
+                span, coming = coming.result(), None
+                if span.stop < epoch.end:
+                    coming = crew.call(partial(following, span.stop, [span]))
                 yield from self._blocks(crew, span)
-                del span  # Its buffer must go before the next is made.
+                del span
         finally:
             crew.close()
 
     def one(self, epoch: Epoch, batch: int) -> DataBatch:
         """Read one batch by itself, on this thread."""
-        block = range(batch, batch + 1)
-        span = _Span(Crew(0), self._fetchers, epoch, block, None)
+        start = batch * epoch.plan.batch_size
+        rows = epoch.rows(start, min(start + epoch.plan.batch_size, epoch.end))
+        span = Span(Crew(0), self._fetchers, epoch, start, rows)
         try:
-            return self.pipeline.deliver(*span.prepare(self.pipeline, block))[0]
-        except _SpanFailed as failure:
-            error = _cause(failure)
+            return self.pipeline.deliver(*span.prepare(self.pipeline, span.batches))[0]
+        except SpanFailed as failure:
+            error = failure.error
         raise error
 
-    def _blocks(self, crew: Crew, span: _Span) -> Iterator[list[DataBatch]]:
-        pipeline, depth = self.pipeline, self.budget.blocks_ahead
+    def _span_rows(self, epoch: Epoch, start: int) -> Rows:
+        """Return the rows of the span that starts at `start`: as many as the budget holds."""
+        size = epoch.plan.batch_size
+        room = self.budget.span_batches * size
+        least = min((start // size + 1) * size, epoch.end)
+        stop = epoch.window_end(least)
+        if stop > start + room + size:
+            stop = start // size * size + room
+        rows = epoch.rows(start, stop)
+        fitting = min((rows_that_fit(s, rows, room) for s in self._staged), default=len(rows))
+        if fitting < len(rows):
+            return rows[: max(least, (start + fitting) // size * size) - start].copy()
+        return rows
+
+    def _blocks(self, crew: Crew, span: Span) -> Iterator[list[DataBatch]]:
+        pipeline, room = self.pipeline, self.budget.ahead_bytes
         blocks = span.blocks(self.budget.block_batches)
-        ahead: deque[Call[tuple[list[Any], Any, int]]] = deque()
+        ahead: deque[Call[tuple[list[Any], Rows, int]]] = deque()
         for place, block in enumerate(blocks):
             try:
-                if depth:
+                if room:
+                    depth = max(
+                        1, min(2 * self.budget.threads, room // (self._block_bytes or room))
+                    )
                     for later in blocks[place + len(ahead) : place + depth]:
                         ahead.append(crew.call(partial(span.prepare, pipeline, later), urgent=True))
-                    batches = pipeline.deliver(*ahead.popleft().result())
+                    prepared = ahead.popleft().result()
+                    self._block_bytes = max(self._block_bytes, _size(prepared[0]), 1)
+                    batches = pipeline.deliver(*prepared)
                 else:
                     batches = pipeline.deliver(*span.prepare(pipeline, block))
-            except _SpanFailed as failure:
-                error, suspects = _cause(failure), range(block.start, span.batches.stop)
+            except SpanFailed as failure:
+                touched = -(-span.stop // span.epoch.plan.batch_size)
+                error = failure.error
+                suspects = range(block.start, touched) if failure.recurs else block[:1]
             except Exception as failure:
                 error, suspects = failure, block
             else:
@@ -131,13 +122,13 @@ class Reader:
         raise error  # Even if the fault has passed: it is the user's to know of.
 
 
-def _cause(failure: _SpanFailed) -> BaseException:
-    error = failure.__cause__
-    assert error is not None
-    if isinstance(error, StopIteration):  # It would look like the end of the epoch.
-        error = RuntimeError("reading an input raised StopIteration")
-        error.__cause__ = failure.__cause__
-    return error
+def _size(pieces: list[Any]) -> int:
+    """Return about how much memory a prepared block holds."""
+    return sum(
+        array.nbytes if hasattr(array, "nbytes") else array.data.nbytes + array.indices.nbytes
+        for piece in pieces
+        for array in piece
+    )
 
 
 def _fetcher(field: Field, plan: Plan, budget: Budget) -> Fetcher:
@@ -145,7 +136,7 @@ def _fetcher(field: Field, plan: Plan, budget: Budget) -> Fetcher:
     if isinstance(source, DirectSource):
         return partial(fetch_directly, source)
     assert isinstance(source, SlowSource)
-    if field.name not in budget.kept:
+    if budget.stages(field):
         return partial(fetch_staged, source)
     selection = plan.selection
     return Kept(source, selection.extent() if budget.kept[field.name] else selection.ascending())

@@ -88,6 +88,11 @@ class JaxAdapter(Adapter):
     def deliver(
         self, pieces: list[Any], schema: Schema, rows: Rows, batch_size: int, pad: int
     ) -> list[DataBatch]:
+        if self._index_dtype == np.int64 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
+            raise RuntimeError(
+                "The iterator was built with jax_enable_x64 on, and it is now off, so JAX would "
+                "wrap its integers. Use the iterator under the setting that it was built with."
+            )
         origin = (schema, rows.astype(self._index_dtype), batch_size, np.asarray)
         axes = [(layout or "N").index("N") for layout in schema.layouts]
         return [self._on_device(batch, axes) for batch in assemble(pieces, origin, pad)]

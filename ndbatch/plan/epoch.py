@@ -15,18 +15,11 @@ import numpy as np
 from ndbatch.arrays import Rows
 from ndbatch.plan.order import MOST_ROWS, shuffled
 from ndbatch.plan.selection import Selection
+from ndbatch.plan.windows import WindowOrder, Windows
 
 TAILS = ("pad", "discard", "roll_over", "keep")
 # Positions are turned into rows this many at a time, which keeps the temporaries in the cache.
 _STRIDE = 2**14
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """The rows of one or more batches, end to end. The last `pad` of them are filler."""
-
-    rows: Rows
-    pad: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +31,8 @@ class Plan:
     tail: str
     shuffle: bool
     seed: int
+    #: For `shuffle="chunks"`: how the selection is divided.
+    windows: Windows | None = None
 
     def __post_init__(self) -> None:
         if self.tail in ("discard", "roll_over") and self.size < self.batch_size:
@@ -94,16 +89,25 @@ class Epoch:
         carries = finished and self.plan.tail == "roll_over"
         return Epoch(self.plan, self.number + 1, left if carries else 0)
 
-    def step(self, first: int, stop: int) -> Step:
-        """Return the source rows of the batches in `range(first, stop)`."""
-        start, end = first * self.plan.batch_size, stop * self.plan.batch_size
-        if self.plan.tail == "keep":
-            end = min(end, self.real_rows)
-        rows = np.empty(end - start, np.int64)
-        for low in range(start, end, _STRIDE):
-            high = min(low + _STRIDE, end)
+    @cached_property
+    def end(self) -> int:
+        """The position after the last batch. Those from `real_rows` on are filler."""
+        return self.real_rows if self.plan.tail == "keep" else self.batches * self.plan.batch_size
+
+    def rows(self, start: int, stop: int) -> Rows:
+        """Return the source rows at the positions `range(start, stop)`."""
+        rows = np.empty(stop - start, np.int64)
+        for low in range(start, stop, _STRIDE):
+            high = min(low + _STRIDE, stop)
             rows[low - start : high - start] = self._rows(low - self.carried, high - self.carried)
-        return Step(rows, max(0, end - self.real_rows))
+        return rows
+
+    def window_end(self, position: int) -> int:
+        """Return the first place, from `position` on, where no chunk has rows on both sides."""
+        if not isinstance(self._order, WindowOrder):
+            return self.end
+        bound = self._order.bound_from(position - self.carried)
+        return self.end if bound >= self.plan.size else min(bound + self.carried, self.end)
 
     def _rows(self, start: int, end: int) -> Rows:
         """Return the rows at these positions of this epoch's own order, or around it."""
@@ -114,8 +118,11 @@ class Epoch:
         positions = np.arange(start, end, dtype=np.int64)
         if end > size:
             positions %= size
-        return self.plan.selection.at(self._order(positions) if self.plan.shuffle else positions)
+        return self.plan.selection.at(self._order(positions) if self._order else positions)
 
     @cached_property
-    def _order(self) -> Callable[[Rows], Rows]:
-        return shuffled(self.plan.size, self.plan.seed, self.number)
+    def _order(self) -> Callable[[Rows], Rows] | None:
+        plan = self.plan
+        if plan.windows is not None:
+            return WindowOrder(plan.windows, plan.seed, self.number)
+        return shuffled(plan.size, plan.seed, self.number) if plan.shuffle else None

@@ -10,9 +10,9 @@ import numpy as np
 _ORDER, _TRANSFORM = 0, 1
 
 
-def order_bits(seed: int, epoch: int) -> np.random.PCG64:
-    """Return the bit stream that shuffles `epoch`."""
-    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch)))
+def order_bits(seed: int, epoch: int, *window: int) -> np.random.PCG64:
+    """Return the bit stream that shuffles `epoch`, or one window of it."""
+    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, *window)))
 
 
 def transform_rng(seed: int, epoch: int, batch: int, part: int = 0) -> np.random.Generator:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from ndbatch.arrays import Array, Column, DType, Rows
+import numpy as np
+
+from ndbatch.arrays import Array, Column, DType, Rows, ranges
 
 #: About how much a slow source decodes in one go, and so what one job costs in time and memory.
 JOB_BYTES = 2**20
+_PIECE_ROWS = 2**14
 
 
 class Source:
@@ -21,13 +27,40 @@ class Source:
     route: str
     #: The names that the values stand for, if they are categorical codes.
     categories: list[Any] | None = None
+    #: If the rows are sparse: how many stored values lie before each row, and before the end.
+    pointers: Array | None = None
+    #: The rows in a storage chunk, on average, if the source is stored in chunks.
+    chunk_rows: float | None = None
+    #: Rows are stored together in *units*: `unit_rows` each, or if they differ, `unit_edges`.
+    unit_rows: int = 1
+    unit_edges: Rows | None = None
     #: The number of threads that help, for when the user names none.
     useful_threads = 0
+    #: Whether it may be read on another thread without the user having asked for threads.
+    thread_safe = True
+    #: The most batches that are worth gathering from it at once.
+    most_batches = 256
 
     @property
     def row_bytes(self) -> int:
         """The memory that an average row takes once read."""
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
+        if self.pointers is None:
+            return math.prod(self.shape[1:]) * self.dtype.itemsize
+        index_bytes = 4 if self.shape[1] < 2**31 else 8
+        stored = int(self.pointers[-1]) / max(1, self.shape[0])
+        return math.ceil(stored * (self.dtype.itemsize + index_bytes) + index_bytes)
+
+    def unit_of(self, rows: Rows) -> Rows:
+        """Return the unit that holds each row."""
+        if self.unit_edges is None:
+            return rows // self.unit_rows
+        return np.searchsorted(self.unit_edges, rows, "right") - 1
+
+    def edges(self) -> Rows:
+        """Return the first row of each unit, and then the number of rows."""
+        if self.unit_edges is None:
+            return np.append(np.arange(0, self.shape[0], self.unit_rows), self.shape[0])
+        return self.unit_edges
 
     def check(self) -> None:
         """Raise if the storage has been closed or damaged."""
@@ -42,12 +75,11 @@ class DirectSource(Source, ABC):
 
 
 class SlowSource(Source, ABC):
-    """A source stored in units of `unit_rows` rows, where one row costs about what its unit does.
+    """A source in which one row costs about what its whole unit does.
 
     It is read a span at a time, so that one visit to a unit serves many batches.
     """
 
-    unit_rows: int
     #: Whether the values cannot change, so that they may be kept from one epoch to the next.
     stable: bool
 
@@ -62,8 +94,49 @@ class SlowSource(Source, ABC):
         return 3 * max(JOB_BYTES, self.unit_bytes)
 
     @abstractmethod
-    def read(self, rows: Rows, out: Array, slots: Rows) -> None:
-        """Do `out[slots] = source[rows]`, for ascending `rows` with repeats, on any thread."""
+    def read(self, request: Request, store: Any) -> None:
+        """Do `store[slots] = source[rows]` for the request's pieces, on any thread.
+
+        `store` is an array, or a `SparseStore` if the source is sparse.
+        """
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Rows of some `units`, which ascend. Unit `i` fills the slots `range(starts[i], stops[i])`."""
+
+    units: Rows
+    starts: Rows
+    stops: Rows
+    #: The row that each slot of the store is for, plus `first_row`.
+    held: range | Array
+    first_row: int = 0
+
+    def pieces(self, most: int = _PIECE_ROWS) -> Iterator[tuple[Rows, Rows]]:
+        """Yield `(rows, slots)`, a bounded number at a time: one unit can have a billion rows."""
+        most = max(1, min(most, _PIECE_ROWS))
+        lengths = self.stops - self.starts
+        before = np.cumsum(lengths) - lengths
+        for done in range(0, int(lengths.sum()), most):
+            low, high = (
+                np.minimum(np.maximum(n - before, 0), lengths) for n in (done, done + most)
+            )
+            slots = ranges(self.starts + low, self.starts + high)
+            if isinstance(self.held, range):
+                yield slots + (self.held.start - self.first_row), slots
+            else:
+                yield self.held.take(slots).astype(np.int64) - self.first_row, slots
+
+    def part(self, low: int, high: int, first_unit: int = 0, first_row: int = 0) -> Request:
+        """Return the request for `units[low:high]`, to a part that starts at this unit and row."""
+        units, starts, stops = (a[low:high] for a in (self.units, self.starts, self.stops))
+        return Request(units - first_unit, starts, stops, self.held, self.first_row + first_row)
+
+
+def runs_of(labels: Rows) -> Iterator[tuple[int, int]]:
+    """Yield where each run of equal labels starts and stops."""
+    edges = [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist(), len(labels)]
+    return itertools.pairwise(edges)
 
 
 def rows_first(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""scipy sparse matrices and arrays."""
+"""Sparse rows: scipy's matrices, and what sparse sources on disk share with them."""
 
 from __future__ import annotations
 
@@ -9,72 +9,102 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ndbatch.arrays import Column, Rows, csr, native, scipy_holds
-from ndbatch.sources.base import DirectSource
+from ndbatch.arrays import Array, Column, DType, Rows, csr, native, scipy_holds
+from ndbatch.sources.base import DirectSource, Source, runs_of
 
 
 class CsrSource(DirectSource):
     """A sparse matrix, whose rows come with sorted indices and no duplicates."""
 
     def __init__(self, title: str, matrix: Any, layout: str) -> None:
-        if len(matrix.shape) != 2:
-            raise ValueError(
-                f"{title} is sparse with shape {matrix.shape}, but only two axes can be batched. "
-                "Reshape it to (rows, columns)."
-            )
-        if layout[0] != "N":
-            raise ValueError(
-                f"{title} is sparse, which needs N first in layout, not {layout!r}. "
-                "Transpose it, and use a layout such as 'NT'."
-            )
+        check_form(title, matrix.shape, layout)
         self.route = "in memory, sparse"
         if matrix.format != "csr":
             self.route += f" (converted once from {matrix.format.upper()} to CSR)"
             matrix = matrix.tocsr()
-        _check_structure(title, matrix)
+        self.shape, self.dtype = tuple(map(int, matrix.shape)), native(matrix.dtype)
+        check_pointers(
+            title, matrix.indptr, self.shape[0], min(len(matrix.indices), len(matrix.data))
+        )
+        stored = slice(matrix.indptr[-1])
+        check_indices(title, matrix.indices[stored], self.shape[1])
         # scipy caches facts on a matrix and trusts them, so work on a new one over the same arrays.
         # Its routines would copy an array that is strided or byte-swapped at every call.
-        values = np.require(matrix.data, native(matrix.dtype), ["C", "A"])
-        if not scipy_holds(values.dtype):
-            raise TypeError(
-                f"{title} is sparse with dtype {values.dtype}, which scipy cannot index. "
-                "Build it as float32, and deliver it with dense=True and dtype=."
-            )
+        values = np.require(matrix.data[stored], working_dtype(self.dtype), ["C", "A"])
         narrow = max(matrix.indices.itemsize, matrix.indptr.itemsize) <= 4
-        index_dtype = np.int32 if narrow and max(matrix.shape) < 2**31 else np.int64
-        indices, pointers = (
-            np.require(a, index_dtype, ["C", "A"]) for a in (matrix.indices, matrix.indptr)
+        indices, self.pointers = (
+            np.require(array, index_dtype(*self.shape) if narrow else np.int64, ["C", "A"])
+            for array in (matrix.indices[stored], matrix.indptr)
         )
-        stored = slice(pointers[-1])
-        self._matrix = csr(type(matrix), values[stored], indices[stored], pointers, matrix.shape[1])
+        self._matrix = csr(type(matrix), values, indices, self.pointers, self.shape[1])
         self._canonical = bool(self._matrix.has_canonical_format)
-        self.shape, self.dtype = tuple(map(int, matrix.shape)), self._matrix.dtype
-
-    @property
-    def row_bytes(self) -> int:
-        index_bytes: int = self._matrix.indices.itemsize
-        stored: float = self._matrix.nnz / max(1, self.shape[0])
-        return math.ceil(stored * (self.dtype.itemsize + index_bytes) + index_bytes)
-
-    def stored_bound(self, batch_rows: int) -> int:
-        """Return a count of stored values that a batch exceeds rarely or never."""
-        lengths = np.diff(self._matrix.indptr)
-        certain = batch_rows * int(lengths.max())
-        likely = math.ceil(batch_rows * lengths.mean() + 6 * lengths.std() * math.sqrt(batch_rows))
-        return max(1, certain if certain <= 2 * likely else likely)
 
     def take(self, rows: Rows) -> Column:
-        taken = (_gather if _GATHERS else operator.getitem)(self._matrix, rows)
-        if not self._canonical:
-            taken.sum_duplicates()
-        return taken
+        return _take(self._matrix, rows, self._canonical)
+
+
+class SparseStore:
+    """Room for the `held` rows of a sparse source, which are written as they are read."""
+
+    def __init__(self, source: Source, held: range | Array) -> None:
+        assert source.pointers is not None
+        rows = slice(held.start, held.stop) if isinstance(held, range) else held
+        pointers = pointers_for(source.pointers[1:][rows] - source.pointers[:-1][rows])
+        stored, columns = int(pointers[-1]), source.shape[1]
+        pointers = pointers.astype(index_dtype(stored, columns, len(held)), copy=False)
+        values = np.empty(stored, working_dtype(source.dtype))
+        indices = np.empty(stored, pointers.dtype)
+        self._matrix = csr(scipy.sparse.csr_matrix, values, indices, pointers, columns)
+
+    def put(self, slots: Rows, values: Array, indices: Array) -> None:
+        """Write the rows `slots`, given their stored values and columns end to end."""
+        matrix, done = self._matrix, 0
+        for low, high in runs_of(slots - np.arange(len(slots))):
+            start, stop = int(matrix.indptr[slots[low]]), int(matrix.indptr[slots[high - 1] + 1])
+            part = slice(done, done := done + stop - start)
+            matrix.data[start:stop], matrix.indices[start:stop] = values[part], indices[part]
+
+    def take(self, slots: Rows, axis: int = 0) -> Column:
+        """Return the rows `slots`, as an array's `take` would."""
+        return _take(self._matrix, slots, canonical=False)
+
+
+def working_dtype(dtype: DType) -> DType:
+    """Return the dtype to index sparse values in. scipy has no routines for 16-bit floats."""
+    return native(dtype) if scipy_holds(native(dtype)) else np.dtype(np.float32)
+
+
+def index_dtype(*counts: int) -> DType:
+    """Return the narrowest of scipy's index types that holds these numbers."""
+    return np.dtype(np.int32 if max(counts) < 2**31 else np.int64)
+
+
+def pointers_for(lengths: Array) -> Rows:
+    """Return where rows of these lengths start when laid end to end, and where they end."""
+    pointers = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=pointers[1:])
+    return pointers
+
+
+def stored_bound(pointers: Array, batch_rows: int) -> int:
+    """Return a count of stored values that a batch exceeds rarely or never."""
+    lengths = np.diff(pointers)
+    certain = batch_rows * int(lengths.max())
+    likely = math.ceil(batch_rows * lengths.mean() + 6 * lengths.std() * math.sqrt(batch_rows))
+    return max(1, certain if certain <= 2 * likely else likely)
+
+
+def _take(matrix: Column, rows: Rows, canonical: bool) -> Column:
+    taken = (_gather if _GATHERS else operator.getitem)(matrix, rows)
+    if not canonical:
+        taken.sum_duplicates()
+    return taken
 
 
 def _gather(matrix: Column, rows: Rows) -> Column:
     """Return `matrix[rows]` by the routine behind it, without checks that take half its time."""
     pointers = matrix.indptr
-    ends = np.zeros(len(rows) + 1, np.int64)
-    np.cumsum(pointers[1:].take(rows) - pointers.take(rows), out=ends[1:])
+    ends = pointers_for(pointers[1:].take(rows) - pointers.take(rows))
     if ends[-1] >= 2**31:  # Repeated rows can outgrow the index type.
         return matrix[rows]
     data, indices = np.empty(ends[-1], matrix.data.dtype), np.empty(ends[-1], pointers.dtype)
@@ -98,19 +128,33 @@ def _gather_works() -> bool:
 _GATHERS = _gather_works()
 
 
-def _check_structure(title: str, matrix: Any) -> None:
-    """Refuse what would make scipy or torch read outside their arrays."""
-    rows, columns = matrix.shape
-    pointers, room = matrix.indptr, min(len(matrix.indices), len(matrix.data))
-    fault = None
-    if len(pointers) != rows + 1 or pointers[0] != 0 or pointers[-1] > room:
-        fault = f"its indptr does not run over {rows} rows of {room} stored values"
-    elif (pointers[1:] < pointers[:-1]).any():
-        fault = "its indptr decreases"
-    elif pointers[-1]:
-        indices = matrix.indices[: pointers[-1]]
-        low, high = indices.min(), indices.max()
-        if low < 0 or high >= columns:
-            fault = f"it has column {low if low < 0 else high} of {columns}"
-    if fault:
-        raise ValueError(f"{title} is not a valid CSR matrix: {fault}. Build it again.")
+def check_form(title: str, shape: tuple[int, ...], layout: str) -> None:
+    """Refuse a sparse input that is not a matrix with its rows first."""
+    if len(shape) != 2:
+        raise ValueError(
+            f"{title} is sparse with shape {shape}, but only two axes can be batched. "
+            "Reshape it to (rows, columns)."
+        )
+    if layout[0] != "N":
+        raise ValueError(
+            f"{title} is sparse, which needs N first in layout, not {layout!r}. "
+            "Transpose it, and use a layout such as 'NT'."
+        )
+
+
+def check_pointers(title: str, pointers: Array, rows: int, room: int) -> None:
+    """Refuse row pointers that would make scipy or torch read outside their arrays."""
+    if pointers.shape != (rows + 1,) or pointers[0] != 0 or pointers[-1] > room:
+        raise _invalid(title, f"its indptr does not run over {rows} rows of {room} stored values")
+    if (pointers[1:] < pointers[:-1]).any():
+        raise _invalid(title, "its indptr decreases")
+
+
+def check_indices(title: str, indices: Array, columns: int) -> None:
+    """Refuse column numbers that would make scipy or torch read outside their arrays."""
+    if len(indices) and ((low := indices.min()) < 0 or (high := indices.max()) >= columns):
+        raise _invalid(title, f"it has column {low if low < 0 else high} of {columns}")
+
+
+def _invalid(title: str, fault: str) -> ValueError:
+    return ValueError(f"{title} is not a valid CSR matrix: {fault}. Build it again.")

@@ -42,7 +42,7 @@ def _table(title: str, frame: Any) -> Array:
     for name, column in frame.items():
         if column.dtype.name == "category":
             raise TypeError(
-                f"{title} has the categorical column {name!r} among others. Pass that column as "
+                f"{title} has the categorical column {name!r}. Pass that column as "
                 "an input of its own, or replace it with its .cat.codes."
             )
         columns.append(_column(f"Column {name!r} of {title}", column))

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Array, Column, Rows
-from ndbatch.sources.base import JOB_BYTES, DirectSource, SlowSource
+from ndbatch.sources.base import JOB_BYTES, DirectSource, Request, SlowSource, Source
+from ndbatch.sources.csr import SparseStore
 
-# Narrow rows cost far more in row numbers than in values, so a job has a bound on both.
-_JOB_ROWS = 2**15
+_JOB_UNITS = 2**15
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,30 +33,43 @@ class Fetch:
     by_position: bool = False
 
 
-#: From a span's rows and the batch size to its `Fetch`.
+#: From a span's rows, and how many of them are in its first batch, to its `Fetch`.
 Fetcher = Callable[[Rows, int], Fetch]
 
 
-def fetch_directly(source: DirectSource, rows: Rows, batch_size: int) -> Fetch:
+def fetch_directly(source: DirectSource, rows: Rows, opening: int) -> Fetch:
     """Serve the span with no work ahead."""
     return Fetch(source.take, [])
 
 
-def fetch_staged(source: SlowSource, rows: Rows, batch_size: int) -> Fetch:
-    """Serve the span from a buffer that holds its rows in delivery order."""
-    store = np.empty((len(rows), *source.shape[1:]), source.dtype)
-    positions, edges = _group(rows // source.unit_rows)
+def fetch_staged(source: SlowSource, rows: Rows, opening: int) -> Fetch:
+    """Serve the span from a store that holds its rows unit by unit."""
+    positions, edges = _group(source.unit_of(rows))
+    held = rows.astype(np.min_scalar_type(source.shape[0]))[positions]
+    slot_of = np.empty(len(rows), np.min_scalar_type(len(rows)))
+    slot_of[positions] = np.arange(len(rows), dtype=slot_of.dtype)
+    needs = positions[edges[:-1]]
+    del positions
+    units, store = source.unit_of(rows[needs]), _store(source, held)
 
     def read(groups: Rows) -> None:
-        slots = positions[_ranges(edges[groups], edges[groups + 1])]
-        slots = slots[np.argsort(rows[slots])]
-        source.read(rows[slots], store, slots)
+        source.read(Request(units[groups], edges[groups], edges[groups + 1], held), store)
 
-    def take(part: slice) -> Array:
+    def take(part: slice) -> Column:
         source.check()
-        return store[part].copy()
+        return store.take(slot_of[part].astype(np.int64), 0)
 
-    return Fetch(take, _jobs(source, positions[edges[:-1]], batch_size, read), by_position=True)
+    return Fetch(take, _jobs(source, needs, opening, read), by_position=True)
+
+
+def rows_that_fit(source: Source, rows: Rows, room: int) -> int:
+    """Return how many of `rows`, from the first, fit in the memory of `room` average rows."""
+    if source.pointers is None:
+        return len(rows)
+    lengths = source.pointers[1:].take(rows) - source.pointers.take(rows)
+    # A little over the average is let pass, or chance alone would often cost one more span.
+    most = 1.03 * room * int(source.pointers[-1]) / source.shape[0]
+    return int(np.searchsorted(np.cumsum(lengths), most, "right"))
 
 
 class Kept:
@@ -67,37 +80,46 @@ class Kept:
 
     def __init__(self, source: SlowSource, held: range | Rows) -> None:
         self._source, self._held = source, held
-        self._store = np.empty((len(held), *source.shape[1:]), source.dtype)
-        self._first_unit = int(held[0]) // source.unit_rows
-        self._missing = np.ones(int(held[-1]) // source.unit_rows + 1 - self._first_unit, bool)
+        self._store = _store(source, held)
+        self._first_unit, last_unit = source.unit_of(np.array([held[0], held[-1]])).tolist()
+        self._missing = np.ones(last_unit + 1 - self._first_unit, bool)
 
-    def __call__(self, rows: Rows, batch_size: int) -> Fetch:
+    def __call__(self, rows: Rows, opening: int) -> Fetch:
         if not self._missing.any():
             return Fetch(self._take, [])
-        units = rows // self._source.unit_rows
+        units = self._source.unit_of(rows)
         waiting = np.flatnonzero(self._missing[units - self._first_unit])
         positions, edges = _group(units[waiting])
         needs = waiting[positions[edges[:-1]]]
         wanted = units[needs]
-        jobs = _jobs(self._source, needs, batch_size, lambda groups: self._read(wanted[groups]))
+        jobs = _jobs(self._source, needs, opening, lambda groups: self._read(wanted[groups]))
         return Fetch(self._take, jobs)
 
-    def _take(self, rows: Rows) -> Array:
+    def _take(self, rows: Rows) -> Column:
         self._source.check()
         return self._store.take(self._slots(rows), 0)
 
     def _read(self, units: Rows) -> None:
-        size, held = self._source.unit_rows, self._held
-        starts, stops = (self._slots(edge * size).clip(0, len(held)) for edge in (units, units + 1))
-        slots = _ranges(starts, stops)
-        rows = slots + held.start if isinstance(held, range) else held[slots]
-        self._source.read(rows, self._store, slots)
+        source, held = self._source, self._held
+        starts, stops = (
+            self._slots(
+                edge * source.unit_rows if source.unit_edges is None else source.unit_edges[edge]
+            ).clip(0, len(held))
+            for edge in (units, units + 1)
+        )
+        source.read(Request(units, starts, stops, held), self._store)
         self._missing[units - self._first_unit] = False
 
     def _slots(self, rows: Rows) -> Rows:
         if isinstance(self._held, range):
             return rows - self._held.start if self._held.start else rows
         return np.searchsorted(self._held, rows)
+
+
+def _store(source: Source, held: range | Array) -> Array | SparseStore:
+    if source.pointers is not None:
+        return SparseStore(source, held)
+    return np.empty((len(held), *source.shape[1:]), source.dtype)
 
 
 def _group(units: Rows) -> tuple[Rows, Rows]:
@@ -112,21 +134,14 @@ def _group(units: Rows) -> tuple[Rows, Rows]:
 
 
 def _jobs(
-    source: SlowSource, needs: Rows, batch_size: int, read: Callable[[Rows], None]
+    source: SlowSource, needs: Rows, opening: int, read: Callable[[Rows], None]
 ) -> list[tuple[int, Callable[[], None]]]:
     """Deal out groups, first needed at the positions `needs`, as jobs for `read`."""
-    per_job = max(1, min(JOB_BYTES // max(1, source.unit_bytes), _JOB_ROWS // source.unit_rows))
+    per_job = max(1, min(JOB_BYTES // max(1, source.unit_bytes), _JOB_UNITS))
     by_need = np.argsort(needs)
-    opening = int(np.count_nonzero(needs < batch_size))  # The first batch shares no job.
+    first = int(np.count_nonzero(needs < opening))  # The first batch shares no job.
     return [
         (int(needs[part[start]]), partial(read, np.sort(part[start : start + per_job])))
-        for part in (by_need[:opening], by_need[opening:])
+        for part in (by_need[:first], by_need[first:])
         for start in range(0, len(part), per_job)
     ]
-
-
-def _ranges(starts: Rows, stops: Rows) -> Rows:
-    """Return `range(start, stop)` for each pair, end to end."""
-    lengths = stops - starts
-    ends = np.cumsum(lengths)
-    return np.repeat(stops - ends, lengths) + np.arange(ends[-1])

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+from typing import Any
 
 import h5py
 
@@ -24,13 +25,16 @@ def require(condition: object, reason: str) -> None:
 
 
 def direct_reading(handle: Handle) -> None:
-    """Check what every direct reader needs of the file and of the element type."""
+    """Check what every direct reader needs of the file."""
     require(os.name == "posix", "direct reads need a POSIX system")
     # The core, fileobj, family and stdio drivers report offsets too, but not ones to read at.
     require(handle.driver == "sec2", f"the file uses the {handle.driver} driver")
     # Writes that libhdf5 has not flushed are not in the file.
     require(handle.read_only, "the file is open for writing or SWMR; mode 'r' is faster")
-    dataset = handle.dataset
+
+
+def plain_elements(dataset: Any) -> None:
+    """Check that the dataset's stored bytes are its values."""
     dtype = dataset.dtype
     require(h5py.check_string_dtype(dtype) is None, "it holds strings")
     require(not dtype.hasobject, "it holds variable-length values or references")
@@ -54,6 +58,12 @@ def contiguous_offset(handle: Handle) -> int:
     offset: int = dataset.id.get_offset()
     require(offset + size <= handle.file_size, "it reaches past the end of the file")
     return offset
+
+
+def plain_chunks(dataset: Any) -> None:
+    """Check that the dataset's chunks are within what one read and one numpy array can take."""
+    require(math.prod(dataset.chunks) * dataset.dtype.itemsize < 2**30, "its chunks are too large")
+    require(dataset.ndim <= 15, "it has too many axes")  # Merging chunks needs twice as many.
 
 
 def chunk_listing(handle: Handle) -> None:

@@ -1,4 +1,4 @@
-"""Which reader a dataset gets."""
+"""Which reader a dataset or a group gets."""
 
 from __future__ import annotations
 
@@ -7,51 +7,57 @@ from typing import Any
 import h5py
 
 from ndbatch.sources.base import Source, batch_axis
-from ndbatch.sources.hdf5 import allow
+from ndbatch.sources.hdf5 import allow, encodings
+from ndbatch.sources.hdf5.categorical import CategoricalSource
 from ndbatch.sources.hdf5.chunked import ChunkedSource
+from ndbatch.sources.hdf5.filters import Decoder, require_filters
 from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.sources.hdf5.index import ASK_H5PY, locate_chunks
 from ndbatch.sources.hdf5.library import LibrarySource
-from ndbatch.sources.hdf5.mapped import MappedSource
+from ndbatch.sources.hdf5.mapped import MappedChunks, MappedSource
+from ndbatch.sources.hdf5.sparse import MappedMatrix, StagedMatrix
 
 
 def recognises(value: object) -> bool:
-    """Say whether `value` is something in an HDF5 file."""
-    return isinstance(value, h5py.Dataset | h5py.Group)
+    """Say whether `value` is something in an HDF5 file, AnnData's backed `X` included."""
+    return isinstance(_unwrapped(value), h5py.Dataset | h5py.Group)
 
 
-def open_source(title: str, value: Any, layout: str) -> Source:
-    """Return the fastest reader that is sure to give h5py's values."""
+def open_source(
+    title: str, value: Any, layout: str, *, hold: type[Handle] = Handle, joined: bool = False
+) -> Source:
+    """Return the fastest reader that is sure to give h5py's values.
+
+    `hold` is how its datasets are held, and `joined` says that it will be one part of many.
+    """
+    value = _unwrapped(value)
     if not value.id.valid:
         raise ValueError(
             f"{title} is in an HDF5 file that has been closed. Keep the file open for as long as "
             "the iterator is used."
         )
-    if isinstance(value, h5py.Group):
-        raise TypeError(
-            f"{title} is the HDF5 group {value.name!r}, not a dataset. "
-            f"Pass one of its members: {list(value)[:20]}."
-        )
-    handle = Handle(value)
-    dtype = _dtype(title, handle)
-    axis = batch_axis(title, value.shape and (*value.shape, *dtype.shape), layout)
-    if axis >= value.ndim:
-        raise ValueError(
-            f"layout={layout!r} puts the rows of {title} inside the array elements of {handle}. "
-            "Use a layout with N earlier."
-        )
-    try:
-        allow.direct_reading(handle)
-        if value.chunks is None:
-            return MappedSource(handle, axis, allow.contiguous_offset(handle))
-        return ChunkedSource(handle, axis)
-    except allow.NotAllowed as refusal:
-        reason = str(refusal)
-    except Exception as error:  # An odd file can make any probe fail, and h5py may still read it.
-        reason = f"probing its storage failed ({error})"
-    return LibrarySource(handle, axis, reason)
+    if categorical := encodings.categorical(value):
+        codes, names = (_for_h5py(title, dataset) for dataset in categorical)
+        return CategoricalSource.read(title, codes, names)
+    if isinstance(value, h5py.Dataset):
+        return _dataset(title, _checked(title, hold(value)), layout)
+    shape = encodings.matrix_shape(title, value)
+    data, indices = (
+        _dataset(title, _checked(title, hold(value[name])), "N") for name in ("data", "indices")
+    )
+    pointers = _for_h5py(title, value["indptr"]).read(())
+    matrix = StagedMatrix(
+        f"{title}, {encodings.name(value)},", shape, layout, data, indices, pointers
+    )
+    return MappedMatrix(matrix) if matrix.mapped and not joined else matrix
 
 
-def _dtype(title: str, handle: Handle) -> Any:
+def _unwrapped(value: Any) -> Any:
+    backed = type(value).__module__.startswith("anndata.")
+    return getattr(value, "group", value) if backed else value
+
+
+def _checked(title: str, handle: Handle) -> Handle:
     try:
         dtype = handle.dataset.dtype
     except (TypeError, ValueError) as error:
@@ -62,4 +68,51 @@ def _dtype(title: str, handle: Handle) -> Any:
         raise TypeError(
             f"{title}, {handle}, has rows of different lengths. Store them padded to one length."
         )
-    return dtype
+    return handle
+
+
+def _for_h5py(title: str, dataset: Any) -> Handle:
+    handle = _checked(title, Handle(dataset))
+    require_filters(handle)
+    return handle
+
+
+def _dataset(title: str, handle: Handle, layout: str) -> Source:
+    dataset = handle.dataset
+    axis = batch_axis(title, dataset.shape and (*dataset.shape, *dataset.dtype.shape), layout)
+    if axis >= dataset.ndim:
+        raise ValueError(
+            f"layout={layout!r} puts the rows of {title} inside the array elements of {handle}. "
+            "Use a layout with N earlier."
+        )
+    try:
+        allow.plain_elements(dataset)
+        if dataset.chunks is not None:
+            return _chunked(handle, axis)
+        allow.direct_reading(handle)
+        return MappedSource(handle, axis, allow.contiguous_offset(handle))
+    except Exception as error:
+        reason = _reason(error)
+    require_filters(handle)
+    return LibrarySource(handle, axis, reason)
+
+
+def _chunked(handle: Handle, axis: int) -> Source:
+    allow.plain_chunks(handle.dataset)
+    decoder = Decoder(handle.dataset)
+    try:
+        allow.direct_reading(handle)
+        index = locate_chunks(handle, decoder, axis)
+    except Exception as error:
+        if not decoder.filtered:
+            raise
+        # h5py can still fetch the stored bytes. Decoding them here is faster, and checks them.
+        return ChunkedSource(handle, axis, decoder, None, _reason(error))
+    if decoder.filtered or (index.offsets == ASK_H5PY).any():
+        return ChunkedSource(handle, axis, decoder, index)
+    return MappedChunks(handle, axis, index.offsets)
+
+
+def _reason(error: Exception) -> str:
+    # An odd file can make any probe fail, and h5py may still read it.
+    return str(error) if isinstance(error, allow.NotAllowed) else f"probing it failed ({error})"

@@ -1,20 +1,21 @@
-"""Compressed chunks, read and decoded without libhdf5 and its lock."""
+"""Filtered chunks, decoded without libhdf5 and its lock."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 
 from ndbatch.arrays import Array, Rows
-from ndbatch.sources.base import JOB_BYTES, SlowSource, rows_first
-from ndbatch.sources.hdf5.allow import require
-from ndbatch.sources.hdf5.filters import Decoder
+from ndbatch.sources.base import JOB_BYTES, Request, SlowSource, rows_first
+from ndbatch.sources.hdf5 import codecs
+from ndbatch.sources.hdf5.filters import Decoder, load_plugins
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.hdf5.index import ASK_H5PY, locate_chunks
-from ndbatch.sources.hdf5.tiles import Tile, tiles
+from ndbatch.sources.hdf5.index import ASK_H5PY, ChunkIndex
+from ndbatch.sources.hdf5.tiles import Tile, grid, row_runs, tiles
 
 # Below this size a chunk costs more in Python than in decoding, and threads fight for the GIL.
 _THREADED_CHUNK_BYTES = 2**12
@@ -22,111 +23,146 @@ _MOST_THREADS = 8
 
 
 class ChunkedSource(SlowSource):
-    """A chunked dataset of any chunk shape. Its unit is a band of chunks."""
+    """A chunked dataset of any chunk shape. Its unit is a band of chunks.
 
-    stable = True
+    With an `index`, the chunks are read from the file. Without, h5py fetches them, for `reason`.
+    """
 
-    def __init__(self, handle: Handle, axis: int) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        axis: int,
+        decoder: Decoder,
+        index: ChunkIndex | None,
+        reason: str = "",
+    ) -> None:
         dataset = handle.dataset
-        self._handle, self._axis = handle, axis
+        self._handle, self._axis, self._decoder, self._index = handle, axis, decoder, index
+        self._stored_shape, self._stored_chunk = dataset.shape, dataset.chunks
         self.shape, self.dtype = rows_first(dataset.shape, axis), dataset.dtype
-        self._stored_chunk: tuple[int, ...] = dataset.chunks
-        self.unit_rows, *trailing = rows_first(dataset.chunks, axis)
-        self._trailing = tuple(trailing)
-        self._chunk_bytes: int = math.prod(dataset.chunks) * self.dtype.itemsize
-        require(self._chunk_bytes < 2**30, "its chunks are too large for one read")
-        require(dataset.ndim <= 15, "it has too many axes")  # `_pick` needs twice as many.
-        self._decoder = Decoder(dataset, self._chunk_bytes)
-        self._offsets, self._sizes = (
-            np.moveaxis(table, axis, 0) for table in locate_chunks(handle, self._chunk_bytes)
-        )
-        self._tiles = list(tiles(self.shape[1:], self._trailing, self._chunk_bytes))
-        self.useful_threads = _MOST_THREADS if self._chunk_bytes >= _THREADED_CHUNK_BYTES else 1
-        self.route = f"HDF5 fast path: direct decoding of {self._decoder.name} chunks"
+        chunk = rows_first(dataset.chunks, axis)
+        self.chunk_rows, self.unit_rows, self._trailing = chunk[0], chunk[0], chunk[1:]
+        self._tiles = list(tiles(self.shape[1:], chunk[1:], JOB_BYTES // decoder.chunk_bytes))
+        self.stable = handle.read_only
+        self.useful_threads = _MOST_THREADS if decoder.chunk_bytes >= _THREADED_CHUNK_BYTES else 1
+        if index is None:
+            self.route = f"HDF5: {decoder.name} chunks fetched by h5py, because {reason}"
+        else:
+            self.route = f"HDF5 fast path: direct decoding of {decoder.name} chunks"
+        if index is None or (index.offsets == ASK_H5PY).any():
+            load_plugins(dataset)
 
     @property
     def unit_bytes(self) -> int:
-        return math.prod(self._offsets.shape[1:]) * self._chunk_bytes
+        return math.prod(grid(self.shape[1:], self._trailing)) * self._decoder.chunk_bytes
 
     @property
     def scratch_bytes(self) -> int:
-        return 2 * max(JOB_BYTES, self._chunk_bytes) + 3 * JOB_BYTES
+        return 2 * max(JOB_BYTES, self._decoder.chunk_bytes) + 3 * JOB_BYTES
 
     def check(self) -> None:
         self._handle.check()
 
-    def read(self, rows: Rows, out: Array, slots: Rows) -> None:
-        band_of_row, within = np.divmod(rows, self.unit_rows)
-        bands, which = np.unique(band_of_row, return_inverse=True)
-        with self._handle.descriptor() as descriptor:
-            for tile in self._tiles:
-                decoded = self._decode(descriptor, bands, tile)
-                step = max(1, JOB_BYTES // 4 * len(bands) * self.unit_rows // len(decoded))
-                for start in range(0, len(rows), step):
-                    part = slice(start, start + step)
-                    picked = self._pick(decoded, tile, which[part], within[part])
-                    tile.put(out, slots[part], picked)
-                del decoded  # Before the next one is made.
+    def read(self, request: Request, store: Array) -> None:
+        bands, length = request.units, self.unit_rows
+        for tile in self._tiles:
+            decoded = self._decode(bands, tile)
+            for rows, slots in request.pieces(JOB_BYTES // 4 * len(bands) * length // len(decoded)):
+                band, within = np.divmod(rows, length)
+                tile.put(store, slots, self._pick(decoded, tile, bands.searchsorted(band), within))
+            del decoded  # Before the next one is made.
 
-    def _decode(self, descriptor: int, bands: Rows, tile: Tile) -> Array:
+    def whole(self, units: Rows) -> Array:
+        """Return these chunks of a one-axis dataset, end to end and each at its full length."""
+        decoded, planes = self._decode(units, self._tiles[0]), self._decoder.planes
+        if planes == 1:
+            return decoded.view(self.dtype)
+        plain = np.empty((len(units), self.unit_rows, planes), np.uint8)
+        for plane in range(planes):
+            plain[..., plane] = decoded.reshape(len(units), planes, -1)[:, plane]
+        return plain.reshape(-1).view(self.dtype)
+
+    def _decode(self, bands: Rows, tile: Tile) -> Array:
         """Return the bytes of the tile's chunks in each band, end to end."""
-        key: Any = (bands, *tile.chunks)
-        offsets, sizes = self._offsets[key], self._sizes[key]
-
-        def corner(number: int) -> tuple[int, ...]:
-            band, *rest = map(int, np.unravel_index(number, offsets.shape))
-            cell = [side.start + place for side, place in zip(tile.chunks, rest, strict=True)]
-            cell.insert(self._axis, int(bands[band]))
-            return tuple(a * b for a, b in zip(cell, self._stored_chunk, strict=True))
-
-        chunks: list[bytes | bytearray] = []
-        for offset, size in zip(offsets.ravel().tolist(), sizes.ravel().tolist(), strict=True):
-            if offset == ASK_H5PY:
-                chunks.append(self._through_h5py(corner(len(chunks))))
-                continue
-            try:
-                stored = os.pread(descriptor, size, offset)
-                if len(stored) != size:
-                    raise ValueError("the file ends inside it")
-                chunks.append(self._decoder.decode(stored))
-            except (OSError, ValueError) as error:
-                self.check()
-                raise OSError(
-                    f"Cannot read {self._handle}: the chunk at {corner(len(chunks))} is damaged "
-                    f"({error}). Restore the file, or leave those rows out with rows=."
-                ) from None
+        chunks: list[Any] = []
+        decode = self._decoder.decode
+        fetched = (self._from_file if self._index else self._from_h5py)(bands, tile)
+        try:
+            for stored, mask in fetched:
+                if stored is None:
+                    chunks.append(self._decoded_by_h5py(self._corner(bands, tile, len(chunks))))
+                    continue
+                try:
+                    chunks.append(decode(stored, mask))
+                except ValueError as error:
+                    self.check()
+                    raise OSError(
+                        f"Cannot read {self._handle}: the chunk at "
+                        f"{self._corner(bands, tile, len(chunks))} is damaged ({error}). Restore "
+                        "the file, or leave those rows out with rows=."
+                    ) from None
+        finally:
+            fetched.close()
         return np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
 
-    def _through_h5py(self, corner: tuple[int, ...]) -> bytes:
+    def _from_file(
+        self, bands: Rows, tile: Tile
+    ) -> Generator[tuple[bytes | None, int], None, None]:
+        """Yield each chunk's stored bytes and filter mask, or None for one to ask h5py about."""
+        assert self._index is not None
+        offsets, sizes, masks = self._index.of((bands, *tile.chunks))
+        with self._handle.descriptor() as descriptor:
+            for offset, size, mask in zip(offsets, sizes, masks, strict=True):
+                try:
+                    yield None if offset == ASK_H5PY else os.pread(descriptor, size, offset), mask
+                except OSError as error:
+                    raise OSError(error.errno, f"Cannot read {self._handle}: {error}") from None
+
+    def _from_h5py(
+        self, bands: Rows, tile: Tile
+    ) -> Generator[tuple[bytes | None, int], None, None]:
+        with self._handle.opened() as dataset:
+            for number in range(len(bands) * math.prod(tile.counts)):
+                corner = self._corner(bands, tile, number)
+                try:
+                    mask, stored = dataset.id.read_direct_chunk(corner)
+                except (OSError, RuntimeError):  # Never written, or else h5py will say what.
+                    mask, stored = 0, None
+                ends = map(int.__add__, corner, self._stored_chunk)
+                edge = any(map(int.__gt__, ends, self._stored_shape))
+                raw = edge and stored is not None and len(stored) == self._decoder.chunk_bytes
+                yield None if raw else stored, mask
+
+    def _corner(self, bands: Rows, tile: Tile, number: int) -> tuple[int, ...]:
+        """Return where in the dataset the chunk `number` of `_decode` starts."""
+        cell: list[int] = []
+        for side in reversed(tile.chunks):
+            number, place = divmod(number, side.stop - side.start)
+            cell.insert(0, side.start + place)
+        cell.insert(self._axis, int(bands[number]))
+        return tuple(map(int.__mul__, cell, self._stored_chunk))
+
+    def _decoded_by_h5py(self, corner: tuple[int, ...]) -> bytes:
         """Return one chunk as the decoder would have."""
-        sides = zip(corner, self._stored_chunk, strict=True)
-        values = self._handle.read(tuple(slice(start, start + length) for start, length in sides))
+        ends = map(int.__add__, corner, self._stored_chunk)
+        values = self._handle.read(tuple(map(slice, corner, ends)))
         whole = np.zeros(self._stored_chunk, self.dtype)
         whole[tuple(map(slice, values.shape))] = values
-        return whole.view(np.uint8).reshape(-1, self._decoder.planes).T.tobytes()
+        return codecs.shuffled(self._decoder.planes, whole.reshape(-1).view(np.uint8))
 
     def _pick(self, decoded: Array, tile: Tile, which: Rows, within: Rows) -> Array:
         """Return the tile's part of row `within[i]` of decoded band `which[i]`, for each i."""
-        counts = [side.stop - side.start for side in tile.chunks]
-        cells, planes, length = math.prod(counts), self._decoder.planes, self.unit_rows
-        outer = math.prod(self._stored_chunk[: self._axis])
-        # `decoded` is indexed by (band, cell, plane, outer, row), and holds a run of bytes there.
-        runs = decoded.reshape(-1, self._chunk_bytes // (planes * outer * length))
-        in_band = (np.arange(cells)[:, None] * planes * outer + np.arange(outer)).ravel() * length
-        wanted = (which * (cells * planes * outer * length) + within)[:, None] + in_band
+        cells, planes = math.prod(tile.counts), self._decoder.planes
+        first_row, run = row_runs(self._stored_chunk, self._axis)
+        plane_runs = len(first_row) * self.unit_rows
+        # `decoded` is in the order (band, chunk, plane, run).
+        runs = decoded.reshape(-1, run * self.dtype.itemsize // planes)
+        in_band = (np.arange(cells)[:, None] * (planes * plane_runs) + first_row).ravel()
+        wanted = (which * (cells * planes * plane_runs) + within)[:, None] + in_band
         if planes == 1:
-            picked = runs.take(wanted, 0)
-        else:
-            # A plane at a time is several times as fast as one transposing copy.
-            picked = np.empty((*wanted.shape, runs.shape[1], planes), np.uint8)
-            for plane in range(planes):
-                picked[..., plane] = runs[plane * outer * length :].take(wanted, 0)
-        values: Array = picked.reshape(-1).view(self.dtype)
-        values = values.reshape(len(which), *counts, *self._trailing)
-        # Put each axis of the chunks beside the same axis of the grid, and merge the two.
-        rank = len(counts)
-        paired = [axis for k in range(1, rank + 1) for axis in (k, k + rank)]
-        merged = [count * side for count, side in zip(counts, self._trailing, strict=True)]
-        values = values.transpose(0, *paired).reshape(len(which), *merged)
-        crop = [slice(side.stop - side.start) for side in tile.elements]
-        return values[(slice(None), *crop)]
+            return tile.merge(runs.take(wanted, 0), self.dtype, self._trailing)
+        # A plane at a time is several times as fast as one transposing copy.
+        picked = np.empty((*wanted.shape, run, planes), np.uint8)
+        for plane in range(planes):
+            picked[..., plane] = runs[plane * plane_runs :].take(wanted, 0)
+        return tile.merge(picked, self.dtype, self._trailing)

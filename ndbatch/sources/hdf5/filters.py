@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import importlib
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import deflate
 import h5py
 
-from ndbatch.sources.hdf5.allow import require
+from ndbatch.sources.hdf5 import codecs
+from ndbatch.sources.hdf5.allow import NotAllowed, require
+from ndbatch.sources.hdf5.handle import Handle
+
+_GZIP, _SHUFFLE, _FLETCHER32, _LZF, _BLOSC, _ZSTD = 1, 2, 3, 32000, 32001, 32015
+_EXTRA = {_LZF: "lzf", _BLOSC: "blosc", _ZSTD: "zstd"}
+_NAMES = {_GZIP: "gzip", _SHUFFLE: "shuffle", _FLETCHER32: "fletcher32", **_EXTRA}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,40 +33,88 @@ class Filter:
 def filters_of(dataset: Any) -> list[Filter]:
     """Return the filters in the order of writing. `dataset.compression` hides most of this."""
     properties = dataset.id.get_create_plist()
-    entries = map(properties.get_filter, range(properties.get_nfilters()))
-    return [
-        Filter(code, _NAMES.get(code) or name.decode(errors="replace") or f"filter {code}", values)
-        for code, _, values, name in entries
-    ]
+    filters = []
+    for code, _, values, stored_name in map(
+        properties.get_filter, range(properties.get_nfilters())
+    ):
+        name = stored_name.decode(errors="replace").partition(";")[0] or f"filter {code}"
+        filters.append(Filter(code, _NAMES.get(code, name), values))
+    return filters
 
 
-_NAMES = {h5py.h5z.FILTER_DEFLATE: "gzip"}
+def load_plugins(dataset: Any) -> list[Filter]:
+    """Load `hdf5plugin` if h5py lacks one of the dataset's filters. Return those still missing."""
+
+    def missing() -> list[Filter]:
+        return [entry for entry in filters_of(dataset) if not h5py.h5z.filter_avail(entry.code)]
+
+    if missing():
+        with suppress(ImportError):
+            importlib.import_module("hdf5plugin")
+    return missing()
+
+
+def require_filters(handle: Handle) -> None:
+    """Raise if h5py cannot read the dataset for want of a filter."""
+    if (lacking := load_plugins(handle.dataset)) and handle.dataset.size:
+        try:  # An optional filter may have been skipped when the file was written.
+            handle.dataset[(0,) * handle.dataset.ndim]
+        except OSError:
+            raise OSError(
+                f"Cannot read {handle}: it needs {lacking[0].name!r} (HDF5 filter number "
+                f"{lacking[0].code}), which is not installed. Try `pip install hdf5plugin`."
+            ) from None
 
 
 class Decoder:
-    """Turns a chunk's stored bytes into its plain bytes, but for the shuffle filter.
+    """Turns a chunk's stored bytes into its plain bytes.
 
-    That one is left to the caller, who may need only a few of the rows.
+    A shuffle filter that comes first is left to the caller, who may need only a few of the rows.
     """
 
-    def __init__(self, dataset: Any, chunk_bytes: int) -> None:
+    def __init__(self, dataset: Any) -> None:
         filters = filters_of(dataset)
+        self.filtered = bool(filters)
         self.name = " + ".join(entry.name for entry in filters) or "unfiltered"
-        self._chunk_bytes = chunk_bytes
+        self.chunk_bytes: int = math.prod(dataset.chunks) * dataset.dtype.itemsize
         #: The number of byte planes that a decoded chunk is laid out in.
         self.planes = 1
-        if filters and filters[0].code == h5py.h5z.FILTER_SHUFFLE:
-            self.planes = dataset.dtype.itemsize
-            require(filters.pop(0).values == (self.planes,), "its shuffle filter has an odd width")
-        gzip = [entry.code for entry in filters] == [h5py.h5z.FILTER_DEFLATE]
-        require(gzip, f"its chunks are {self.name}")
+        # Each step with its bit in a chunk's mask, which is set if the filter was skipped.
+        self._steps: list[tuple[int, Callable[[Any], Any]]] = []
+        size, compressed = self.chunk_bytes, False
+        for place, entry in enumerate(filters):
+            bit = 1 << place
+            if entry.code == _FLETCHER32:
+                self._steps.insert(0, (bit, codecs.verified))
+                size += 4
+            elif compressed or entry.code not in _NAMES:
+                raise NotAllowed(f"its chunks are {self.name}")
+            elif entry.code != _SHUFFLE:
+                self._steps.insert(0, (bit, partial(_decompressor(entry), size)))
+                compressed = True
+            elif place or entry.values != (dataset.dtype.itemsize,):
+                require(len(entry.values) == 1 and entry.values[0], "its shuffle filter is odd")
+                self._steps.insert(0, (bit, partial(codecs.unshuffled, entry.values[0])))
+            else:
+                self.planes = dataset.dtype.itemsize
 
-    def decode(self, stored: bytes) -> bytearray:
+    def decode(self, stored: bytes, mask: int) -> Any:
         """Return exactly one chunk's bytes, or raise ValueError."""
-        try:
-            plain: bytearray = deflate.zlib_decompress(stored, self._chunk_bytes)
-        except deflate.DeflateError:
-            raise ValueError(f"it does not inflate to {self._chunk_bytes} bytes") from None
-        if len(plain) != self._chunk_bytes:  # libdeflate gives short output without an error.
-            raise ValueError(f"it inflates to {len(plain)} bytes, not {self._chunk_bytes}")
-        return plain
+        data: Any = stored
+        for bit, step in self._steps:
+            if not mask & bit:
+                data = step(data)
+        if len(data) != self.chunk_bytes:  # Every codec gives short output without an error.
+            raise ValueError(f"it decodes to {len(data)} bytes, not {self.chunk_bytes}")
+        return codecs.shuffled(self.planes, data) if mask & 1 and self.planes > 1 else data
+
+
+def _decompressor(entry: Filter) -> Callable[[int, Any], Any]:
+    if entry.code == _GZIP:
+        return codecs.inflated
+    try:
+        return codecs.from_imagecodecs(entry.name)
+    except ImportError:
+        raise NotAllowed(
+            f"its chunks are {entry.name}; `pip install imagecodecs` makes that faster"
+        ) from None

@@ -1,4 +1,4 @@
-"""The user's open dataset: its name in errors, its health, and our own way into its file."""
+"""A dataset that we read: its name in errors, its health, and our own way into its file."""
 
 from __future__ import annotations
 
@@ -9,23 +9,38 @@ from typing import Any
 
 import h5py
 
+from ndbatch.sources.hdf5.encodings import name
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while one of our threads is inside h5py would inherit its lock, taken for
+    # good. Newer versions of h5py guard against that themselves; the lock is re-entrant.
+    _lock = h5py._objects.phil
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
 
 class Handle:
-    """A dataset that we read, and never write to or close."""
+    """A dataset in a file that stays open. We never write to it or close it."""
+
+    #: Whether the file stays open while the dataset is read.
+    lasting = True
 
     def __init__(self, dataset: Any) -> None:
+        #: For building a source. Reading it goes through `opened`.
         self.dataset = dataset
         file = dataset.file  # For an external link, this is the file that holds the data.
-        self._name = f"dataset {dataset.name!r} of {file.filename!r}"
+        self._name, self._shape = name(dataset), dataset.shape
         self.driver: str = file.driver
         # `file.mode` will not do: a SWMR reader says "r" while chunks move.
         self.read_only: bool = file.id.get_intent() == h5py.h5f.ACC_RDONLY
         self.user_block: int = file.userblock_size
-        #: libhdf5's own descriptor, whose number means something else once the file is closed.
-        self._borrowed: int | None = None
-        self._path = os.path.abspath(file.filename) if self.driver == "stdio" else None
-        if self.driver == "sec2" and os.name == "posix":
-            self._borrowed = file.id.get_vfd_handle()
+        # What to ask for the file's size: libhdf5's own descriptor, or else a path.
+        self._target: int | str | None = None
+        if self.driver == "sec2" and os.name == "posix" and self.lasting:
+            self._target = file.id.get_vfd_handle()
+        elif self.driver == "stdio" or not self.lasting:
+            self._target = os.path.abspath(file.filename)
         self._stat = self._stat_now()
 
     def __str__(self) -> str:
@@ -56,41 +71,59 @@ class Handle:
 
     @contextmanager
     def descriptor(self) -> Iterator[int]:
-        """Lend a descriptor of our own for the very file that h5py has open.
-
-        The file's name is no use, since it points elsewhere after `chdir` or `os.replace`.
-        """
-        assert self._borrowed is not None and self._stat is not None
+        """Lend a descriptor of our own for the very file that the dataset is in."""
+        assert self._stat is not None
         self.check()
+        descriptor = self._open()
         try:
-            descriptor = os.open(f"/proc/self/fd/{self._borrowed}", os.O_RDONLY)
-        except OSError:
-            self.check()
-            descriptor = os.dup(self._borrowed)  # Second best: it shares libhdf5's file lock.
-        try:
+            # The number of libhdf5's descriptor means another file once this one is closed.
             if not os.path.samestat(os.fstat(descriptor), self._stat):
+                self.check()
                 raise self._closed()
             yield descriptor
         finally:
             os.close(descriptor)
 
-    def read(self, key: tuple[slice, ...]) -> Any:
-        """Return `dataset[key]`, read by h5py."""
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Lend the h5py dataset, and check that the file was sound before and after."""
         self.check()
         try:
-            values = self.dataset[key]
+            with self._dataset() as dataset:
+                if not self.read_only and any(map(int.__lt__, dataset.shape, self._shape)):
+                    raise OSError(
+                        f"it has shrunk to shape {dataset.shape}. Build a new iterator after "
+                        "resizing it."
+                    )
+                yield dataset
         except Exception as error:
             self.check()
-            if isinstance(error, OSError):
+            if isinstance(error, OSError) and str(self) not in str(error):
                 raise OSError(f"Cannot read {self}: {error}") from error
             raise
         self.check()
-        return values
+
+    def read(self, key: tuple[slice, ...]) -> Any:
+        """Return `dataset[key]`, read by h5py."""
+        with self.opened() as dataset:
+            return dataset[key]
+
+    @contextmanager
+    def _dataset(self) -> Iterator[Any]:
+        yield self.dataset
+
+    def _open(self) -> int:
+        # Not by name, which points elsewhere after `chdir` or `os.replace`.
+        assert isinstance(self._target, int)
+        try:
+            return os.open(f"/proc/self/fd/{self._target}", os.O_RDONLY)
+        except OSError:
+            self.check()
+            return os.dup(self._target)  # Second best: it shares libhdf5's file lock.
 
     def _stat_now(self) -> os.stat_result | None:
-        target = self._path if self._borrowed is None else self._borrowed
         try:
-            return None if target is None else os.stat(target)
+            return None if self._target is None else os.stat(self._target)
         except OSError:
             return None
 
@@ -99,3 +132,40 @@ class Handle:
             f"Cannot read {self}: the file has been closed. Keep it open for as long as the "
             "iterator is used."
         )
+
+
+class ReopenedHandle(Handle):
+    """A dataset in a file that is closed between reads, and must be unchanged at each."""
+
+    lasting = False
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self._key = dataset.name
+
+    def check(self) -> None:
+        now, then = self._stat_now(), self._stat
+        if not (now and then and os.path.samestat(now, then) and stamp(now) == stamp(then)):
+            raise changed(str(self))
+
+    @contextmanager
+    def _dataset(self) -> Iterator[Any]:
+        with h5py.File(self._target, "r") as file:
+            yield file[self._key]
+
+    def _open(self) -> int:
+        assert isinstance(self._target, str)
+        return os.open(self._target, os.O_RDONLY)
+
+
+def stamp(stat: os.stat_result) -> tuple[int, int]:
+    """Return what changes when a file is written, and is the same on every machine that sees it."""
+    return stat.st_size, stat.st_mtime_ns
+
+
+def changed(what: str) -> OSError:
+    """Return the error for a file that is no longer the one that `open_hdf5` saw."""
+    return OSError(
+        f"Cannot read {what}: the file has been changed, replaced or removed since open_hdf5() "
+        "saw it. Call open_hdf5() again."
+    )

@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import math
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Rows
+from ndbatch.arrays import Array, Rows
 from ndbatch.sources.hdf5 import allow
+from ndbatch.sources.hdf5.filters import Decoder
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.tiles import grid
 
@@ -18,8 +20,23 @@ from ndbatch.sources.hdf5.tiles import grid
 ASK_H5PY = -1
 
 
-def locate_chunks(handle: Handle, chunk_bytes: int) -> tuple[Rows, Rows]:
-    """Return the offset and the stored size of every chunk, in arrays shaped like the grid."""
+@dataclass(frozen=True, slots=True)
+class ChunkIndex:
+    """Each chunk's offset, stored size and filter mask, on a grid with the batch axis first."""
+
+    offsets: Rows
+    sizes: Array
+    masks: Array
+
+    def of(self, key: Any) -> tuple[list[int], ...]:
+        """Return the three for the chunks `grid[key]`."""
+        return tuple(
+            table[key].ravel().tolist() for table in (self.offsets, self.sizes, self.masks)
+        )
+
+
+def locate_chunks(handle: Handle, decoder: Decoder, axis: int) -> ChunkIndex:
+    """List the dataset's chunks, marking those that cannot be read from the file as they are."""
     allow.chunk_listing(handle)
     dataset = handle.dataset
     shape, chunk = np.array(dataset.shape), np.array(dataset.chunks)
@@ -30,16 +47,22 @@ def locate_chunks(handle: Handle, chunk_bytes: int) -> tuple[Rows, Rows]:
     masks, starts, lengths = listed[:, :3].T
     corners = listed[:, 3:]
     starts += _address_base(handle, listed[starts.argmin()])
-    # A filter that could not shrink a chunk is skipped, and says so in the mask. But with
-    # DONT_FILTER_PARTIAL_CHUNKS, edge chunks are stored raw and the mask says nothing.
-    raw_edge = (lengths == chunk_bytes) & (corners + chunk > shape).any(1)
-    usable = (masks == 0) & ~raw_edge & (corners < shape).all(1)
-    usable &= (lengths > 0) & (starts >= 0) & (starts + lengths <= handle.file_size)
-    # Chunks that were never written stay with h5py too, which knows the rules for fill values.
-    offsets, sizes = np.full(counts, ASK_H5PY, np.int64), np.zeros(counts, np.int64)
+    usable = lengths == decoder.chunk_bytes
+    if decoder.filtered:
+        # With DONT_FILTER_PARTIAL_CHUNKS, edge chunks are stored raw and the mask says nothing.
+        usable = ~(usable & (corners + chunk > shape).any(1))
+    usable &= (corners < shape).all(1) & (lengths < 2**31)
+    usable &= (starts >= 0) & (starts + lengths <= handle.file_size)
     places = tuple((corners[usable] // chunk).T)
-    offsets[places], sizes[places] = starts[usable], lengths[usable]
-    return offsets, sizes
+
+    def table(values: Rows, blank: int, dtype: type) -> Array:
+        filled: Array = np.full(counts, blank, dtype)
+        filled[places] = values[usable]
+        return np.moveaxis(filled, axis, 0)
+
+    # Chunks that were never written stay with h5py too, which knows the rules for fill values.
+    offsets = table(starts, ASK_H5PY, np.int64)
+    return ChunkIndex(offsets, table(lengths, 0, np.uint32), table(masks, 0, np.uint32))
 
 
 def _listing(dataset: Any) -> Rows:

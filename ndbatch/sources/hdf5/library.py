@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import sys
+from typing import Any
 
 import h5py
 import numpy as np
 
 from ndbatch.arrays import Array, Rows
-from ndbatch.sources.base import JOB_BYTES, SlowSource, rows_first
+from ndbatch.sources.base import JOB_BYTES, Request, SlowSource, rows_first, runs_of
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.tiles import tiles
 
@@ -37,10 +37,11 @@ class LibrarySource(SlowSource):
         self._row_bytes = super().row_bytes + self._object_bytes(trailing)
         slab_rows = max(1, _SLAB_BYTES // max(1, self._row_bytes))
         chunk = rows_first(dataset.chunks, axis) if dataset.chunks else (slab_rows, *trailing)
-        self.unit_rows = chunk[0]
+        self.unit_rows, self.chunk_rows = chunk[0], chunk[0] if dataset.chunks else None
         element_bytes = self._row_bytes // max(1, math.prod(trailing))
         self._chunk_bytes = math.prod(chunk) * element_bytes
-        self._tiles = list(tiles(trailing, chunk[1:], self._chunk_bytes)) if all(trailing) else []
+        most = JOB_BYTES // max(1, self._chunk_bytes)
+        self._tiles = list(tiles(trailing, chunk[1:], most)) if all(trailing) else []
 
     @property
     def row_bytes(self) -> int:
@@ -53,34 +54,40 @@ class LibrarySource(SlowSource):
     def check(self) -> None:
         self._handle.check()
 
-    def read(self, rows: Rows, out: Array, slots: Rows) -> None:
-        # One slice serves each run of neighbouring units.
-        edges = [0, *(np.flatnonzero(np.diff(rows // self.unit_rows) > 1) + 1).tolist(), len(rows)]
-        for low, high in itertools.pairwise(edges):
-            first, last = int(rows[low]), int(rows[high - 1])
-            for tile in self._tiles:
-                values = self._slab(first, last + 1, tile.elements)
-                step = max(1, JOB_BYTES * len(values) // max(1, values.nbytes))
-                for start in range(low, high, step):
-                    part = slice(start, min(start + step, high))
-                    tile.put(out, slots[part], self._plain(values[rows[part] - first]))
+    def read(self, request: Request, store: Array) -> None:
+        with self._handle.opened() as dataset:
+            # One slice serves each run of neighbouring units.
+            for low, high in runs_of(request.units - np.arange(len(request.units))):
+                part = request.part(low, high)
+                ends = [(rows.min(), rows.max()) for rows, _ in part.pieces()]
+                first, last = int(np.min(ends)), int(np.max(ends))
+                for tile in self._tiles:
+                    values = self._slab(dataset, first, last + 1, tile.elements)
+                    for rows, slots in part.pieces(
+                        JOB_BYTES * len(values) // max(1, values.nbytes)
+                    ):
+                        tile.put(store, slots, self._plain(values[rows - first]))
 
-    def _slab(self, start: int, stop: int, trailing: tuple[slice, ...]) -> Array:
-        key = (*trailing[: self._axis], slice(start, stop), *trailing[self._axis :])
-        values: Array = self._handle.read(key)
-        if values.shape[: len(key)] != tuple(side.stop - side.start for side in key):
-            raise OSError(
-                f"Cannot read {self._handle}: it has shrunk to shape {self._handle.dataset.shape}. "
-                "Build a new iterator after resizing it."
-            )
+    def whole(self, units: Rows) -> Array:
+        """Return these units of a one-axis dataset, end to end and each at its full length."""
+        length = self.unit_rows
+        values = np.zeros(len(units) * length, self.dtype)
+        with self._handle.opened() as dataset:
+            for low, high in runs_of(units - np.arange(len(units))):
+                slab = dataset[units[low] * length : (units[high - 1] + 1) * length]
+                values[low * length :][: len(slab)] = slab
+        return values
+
+    def _slab(self, dataset: Any, start: int, stop: int, trailing: tuple[slice, ...]) -> Array:
+        values: Array = dataset[
+            (*trailing[: self._axis], slice(start, stop), *trailing[self._axis :])
+        ]
         return np.moveaxis(values, self._axis, 0) if self._axis else values
 
     def _plain(self, values: Array) -> Array:
         if not self._strings:
             return values
-        # Files that declare ASCII often hold UTF-8, and escapes keep any other bytes whole.
-        texts = [text.decode("utf-8", "surrogateescape") for text in values.ravel().tolist()]
-        return np.array(texts, object).reshape(values.shape)
+        return np.array(list(map(decoded, values.ravel().tolist())), object).reshape(values.shape)
 
     def _object_bytes(self, trailing: tuple[int, ...]) -> int:
         """Estimate, from rows spread over the dataset, the memory of one row's Python objects."""
@@ -88,5 +95,11 @@ class LibrarySource(SlowSource):
             return 0
         whole = tuple(slice(0, length) for length in trailing)
         rows = range(0, self.shape[0], -(-self.shape[0] // _SAMPLED_ROWS))
-        objects = [self._plain(self._slab(row, row + 1, whole)).ravel().tolist() for row in rows]
-        return sum(sys.getsizeof(item) for row in objects for item in row) // len(rows)
+        with self._handle.opened() as dataset:
+            sample = [self._plain(self._slab(dataset, row, row + 1, whole)) for row in rows]
+        return sum(sys.getsizeof(item) for row in sample for item in row.flat) // len(rows)
+
+
+def decoded(text: bytes) -> str:
+    """Decode a string. Files that declare ASCII often hold UTF-8, and escapes keep other bytes."""
+    return text.decode("utf-8", "surrogateescape")

@@ -1,0 +1,71 @@
+"""How AnnData and 10x Genomics lay out matrices and categoricals in HDF5."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import h5py
+
+_MATRIX = ("data", "indices", "indptr")
+#: The members of a group that belong to its matrix or categorical.
+PARTS = (*_MATRIX, "shape", "codes", "categories")
+_LISTED = 30
+
+
+def name(item: Any) -> str:
+    """Name a group or a dataset for errors."""
+    kind = "group" if isinstance(item, h5py.Group) else "dataset"
+    return f"{kind} {item.name!r} of {item.file.filename!r}"
+
+
+def members(group: Any) -> str:
+    """List a group's keys for errors."""
+    keys = sorted(group)
+    return f"{keys[:_LISTED]}" + (f" and {len(keys) - _LISTED} more" if keys[_LISTED:] else "")
+
+
+def categorical(item: Any) -> tuple[Any, Any] | None:
+    """Return the datasets of a categorical's codes and names, if `item` is one."""
+    if isinstance(item, h5py.Group):
+        if _text(item, "encoding-type") != "categorical":
+            return None
+        names = item["categories"]
+        # Newer pandas strings are written as a group of values and a mask.
+        return item["codes"], names["values"] if isinstance(names, h5py.Group) else names
+    # AnnData 0.7 points from the codes to the names.
+    reference = item.attrs.get("categories") if "categories" in item.attrs else None
+    return (item, item.file[reference]) if isinstance(reference, h5py.Reference) else None
+
+
+def is_matrix(item: Any) -> bool:
+    """Say whether `item` is a group with the three datasets of a compressed sparse matrix."""
+    return isinstance(item, h5py.Group) and all(
+        isinstance(item.get(key), h5py.Dataset) for key in _MATRIX
+    )
+
+
+def matrix_shape(title: str, group: Any) -> tuple[int, ...]:
+    """Return the shape of the CSR matrix in `group`, or say why it has none."""
+    if is_matrix(group):
+        kind = _text(group, "encoding-type") or _text(group, "h5sparse_format")
+        shape = group.attrs.get("shape", group.attrs.get("h5sparse_shape"))
+        if kind in ("csr_matrix", "csr") and shape is not None:
+            return tuple(map(int, shape))
+        if kind in ("csc_matrix", "csc"):
+            raise ValueError(
+                f"{title}, {name(group)}, is CSC, so every row is spread over the whole file. "
+                "Write it as CSR: `adata.X = adata.X.tocsr()`, then `adata.write_h5ad(...)`."
+            )
+        if not kind and isinstance(group.get("shape"), h5py.Dataset):
+            # 10x stores genes by cells as CSC, which is cells by genes as CSR.
+            return tuple(map(int, group["shape"][()][::-1]))
+    raise TypeError(
+        f"{title} is the {name(group)}, which is not an AnnData CSR matrix or categorical, or a "
+        f"10x matrix. Pass one of its members: {members(group)}."
+    )
+
+
+def _text(item: Any, attribute: str) -> str | None:
+    value = item.attrs.get(attribute)
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value if isinstance(value, str) else None

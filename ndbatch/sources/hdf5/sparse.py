@@ -1,0 +1,129 @@
+"""CSR matrices on disk. Only their row pointers are held in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ndbatch.arrays import Array, Column, Rows, csr, is_number, native, ranges
+from ndbatch.sources import csr as sparse
+from ndbatch.sources.base import JOB_BYTES, DirectSource, Request, SlowSource, Source
+from ndbatch.sources.hdf5.mapped import MappedChunks, MappedSource, gather_runs
+
+# A row can lie across two chunks, so a chunk at a unit's edge is decoded for both units.
+_CHUNKS_IN_UNIT = 4
+_UNCHUNKED_UNIT_VALUES = 2**14
+
+
+class StagedMatrix(SlowSource):
+    """A matrix whose stored values and their columns are the one-axis sources given."""
+
+    pointers: Rows
+
+    def __init__(
+        self,
+        title: str,
+        shape: tuple[int, ...],
+        layout: str,
+        data: Source,
+        indices: Source,
+        pointers: Array,
+    ) -> None:
+        sparse.check_form(title, shape, layout)
+        flat = len(data.shape) == len(indices.shape) == 1 and is_number(data.dtype)
+        if not flat or not {indices.dtype.kind, pointers.dtype.kind} <= set("iu"):
+            raise ValueError(
+                f"{title} is not a valid CSR matrix: its data must be numbers, and its indices and "
+                "indptr integers, each on one axis. Build it again."
+            )
+        sparse.check_pointers(title, pointers, shape[0], min(data.shape[0], indices.shape[0]))
+        self._title, self._arrays = title, (data, indices)
+        self.shape, self.dtype, self.pointers = shape, native(data.dtype), pointers.astype(np.int64)
+        self.mapped = all(isinstance(array, DirectSource) for array in self._arrays)
+        self.stable = all(getattr(array, "stable", True) for array in self._arrays)
+        self.useful_threads = max(array.useful_threads for array in self._arrays)
+        routes = dict.fromkeys(array.route for array in self._arrays)
+        self.route = f"{' and '.join(routes)}, as a sparse matrix"
+
+        stored = max(1, int(self.pointers[-1]))
+        chunk = max(array.chunk_rows or 0 for array in self._arrays)
+        self.chunk_rows = max(1.0, chunk * shape[0] / stored) if chunk else None
+        self._unit_values = min(stored, int(_CHUNKS_IN_UNIT * chunk) or _UNCHUNKED_UNIT_VALUES)
+        starts = np.searchsorted(self.pointers, np.arange(0, stored, self._unit_values))
+        self.unit_edges = np.union1d(starts, [0, shape[0]]).clip(0, shape[0])
+        self.unit_rows = max(1, shape[0] // max(1, len(self.unit_edges) - 1))
+
+    @property
+    def unit_bytes(self) -> int:
+        return self._unit_values * sum(array.dtype.itemsize for array in self._arrays)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 2 * max(JOB_BYTES, self.unit_bytes) + 3 * JOB_BYTES
+
+    def check(self) -> None:
+        self._arrays[0].check()
+
+    def read(self, request: Request, store: sparse.SparseStore) -> None:
+        readers = [self._reader(array, request) for array in self._arrays]
+        for rows, slots in request.pieces(JOB_BYTES // self.row_bytes):
+            store.put(slots, *self.stored(rows, readers))
+
+    def stored(self, rows: Rows, readers: list[Any] | None = None) -> tuple[Array, Array]:
+        """Return the values and the checked columns of `rows`, end to end."""
+        starts, stops = self.pointers.take(rows), self.pointers[1:].take(rows)
+        readers = readers or [self._reader(array, None) for array in self._arrays]
+        values, indices = (read(starts, stops) for read in readers)
+        sparse.check_indices(self._title, indices, self.shape[1])
+        return values, indices
+
+    def _reader(self, array: Any, request: Request | None) -> Callable[[Rows, Rows], Array]:
+        """Return a function that gives the runs of `array` that belong to the request's rows."""
+        if isinstance(array, MappedSource | MappedChunks):
+            return array.runs
+        assert request is not None
+        length, touched = array.unit_rows, np.zeros(0, np.int64)
+        for rows, _ in request.pieces():
+            starts, stops = self.pointers.take(rows), self.pointers[1:].take(rows)
+            filled = stops > starts
+            spanned = ranges(starts[filled] // length, (stops[filled] - 1) // length + 1)
+            touched = np.union1d(touched, spanned)
+        loaded = array.whole(touched) if len(touched) else np.zeros(0, array.dtype)
+        return partial(_runs_within, loaded, touched, length)
+
+
+def _runs_within(loaded: Array, units: Rows, length: int, starts: Rows, stops: Rows) -> Array:
+    """Gather runs from `loaded`, which is `units` end to end, so that no run is split there."""
+    places = np.searchsorted(units, starts // length) * length + starts % length
+    return gather_runs(
+        loaded.view(np.uint8), places * loaded.itemsize, stops - starts, loaded.dtype
+    )
+
+
+class MappedMatrix(DirectSource):
+    """A matrix whose arrays are both mapped, so that nothing is gained by reading ahead."""
+
+    def __init__(self, matrix: StagedMatrix) -> None:
+        self._matrix = matrix
+        self.shape, self.dtype, self.route = matrix.shape, matrix.dtype, matrix.route
+        self.pointers, self.chunk_rows = matrix.pointers, matrix.chunk_rows
+        self.unit_rows, self.unit_edges = matrix.unit_rows, matrix.unit_edges
+
+    def take(self, rows: Rows) -> Column:
+        values, indices = self._matrix.stored(rows)
+        pointers = self._matrix.pointers
+        pointers = sparse.pointers_for(pointers[1:].take(rows) - pointers.take(rows))
+        index_dtype = sparse.index_dtype(len(values), self.shape[1])
+        taken = csr(
+            scipy.sparse.csr_matrix,
+            values.astype(sparse.working_dtype(self.dtype), copy=False),
+            indices.astype(index_dtype, copy=False),
+            pointers.astype(index_dtype),
+            self.shape[1],
+        )
+        taken.sum_duplicates()
+        return taken

@@ -1,0 +1,114 @@
+"""A span: a stretch of an epoch whose rows are planned, and read, together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import Column, Rows
+from ndbatch.cutting import join
+from ndbatch.pipeline import Pipeline
+from ndbatch.plan import Epoch
+from ndbatch.sources import Fetcher
+from ndbatch.workers import Crew
+
+
+class SpanFailed(Exception):
+    """A read for many batches failed. If it `recurs`, reading them singly will show for which."""
+
+    def __init__(self, error: Exception, recurs: bool) -> None:
+        self.error, self.recurs = error, recurs
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """The rows of a batch that the span before has read, and each field's values for them."""
+
+    rows: Rows
+    columns: list[Column]
+
+
+class Span:
+    """The `rows` of an epoch from the position `start` on, with their reads queued.
+
+    Under `shuffle="chunks"` it ends with a window, which can be inside a batch. That batch
+    belongs to the next span, which gets this one's share of it as its `head`.
+    """
+
+    def __init__(
+        self,
+        crew: Crew,
+        fetchers: list[Fetcher],
+        epoch: Epoch,
+        start: int,
+        rows: Rows,
+        head: Head | None = None,
+    ) -> None:
+        self.epoch, self.stop = epoch, start + len(rows)
+        self._start, self._rows, self._head = start, rows, head
+        self._size = size = epoch.plan.batch_size
+        end = epoch.batches if self.stop == epoch.end else self.stop // size
+        #: The batches that end in this span.
+        self.batches = range(start // size, end)
+        fetches = [fetcher(rows, size - start % size) for fetcher in fetchers]
+        self._takes = [(fetch.take, fetch.by_position) for fetch in fetches]
+        jobs = sorted((job for fetch in fetches for job in fetch.jobs), key=itemgetter(0))
+        self._needs = np.array([need for need, _ in jobs])
+        self._failed: dict[int, Callable[[], None]] = {}
+        self._jobs = crew.start(partial(_run, jobs, self._failed), len(jobs))
+
+    def blocks(self, length: int) -> list[range]:
+        """Divide the batches. Where rows must be read first, the first batch goes alone."""
+        alone = [self.batches[:1]] if self._jobs.count else []
+        rest = self.batches[len(alone) :]
+        return alone + [rest[start : start + length] for start in range(0, len(rest), length)]
+
+    def prepare(self, pipeline: Pipeline, block: range) -> tuple[list[Any], Rows, int]:
+        """Return the arguments of `pipeline.deliver` for the batches in `block`."""
+        low, high = block.start * self._size - self._start, block.stop * self._size - self._start
+        if self._jobs.count:
+            try:
+                self._jobs.wait(int(self._needs.searchsorted(high)))
+            except Exception as error:
+                raise SpanFailed(error, self._fails_again()) from None
+        rows, columns = self._take(slice(low if low > 0 else 0, high))
+        if low < 0 and self._head is not None:
+            rows = np.concatenate([self._head.rows, rows])
+            columns = list(map(join, self._head.columns, columns))
+        pad = 0
+        if block.stop == self.epoch.batches:
+            pad = self.epoch.end - self.epoch.real_rows
+        return pipeline.prepare(columns, self.epoch.number, block.start), rows, pad
+
+    def finish(self) -> Head | None:
+        """Wait for all the reads, and return the next span's head."""
+        self._jobs.wait(self._jobs.count)
+        spare = self.stop % self._size
+        return Head(*self._take(slice(-spare, None))) if spare else None
+
+    def _fails_again(self) -> bool:
+        try:
+            if self._failed:
+                self._failed[min(self._failed)]()
+        except Exception:
+            return True
+        return False
+
+    def _take(self, part: slice) -> tuple[Rows, list[Column]]:
+        rows, columns = self._rows[part].copy(), []
+        for take, by_position in self._takes:
+            columns.append(take(part if by_position else rows))
+        return rows, columns
+
+
+def _run(jobs: list[Any], failed: dict[int, Callable[[], None]], number: int) -> None:
+    try:
+        jobs[number][1]()
+    except Exception:
+        failed[number] = jobs[number][1]
+        raise
