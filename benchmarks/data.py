@@ -10,19 +10,20 @@ import numpy as np
 import scipy.sparse
 
 
-def table(rows: int = 1_000_000) -> np.ndarray:
-    """Return `rows` x 32 normal float32 values."""
-    return np.random.default_rng(0).standard_normal((rows, 32), dtype=np.float32)
+def table(scale: int) -> np.ndarray:
+    """Return 1M x 32 normal float32 values."""
+    return np.random.default_rng(0).standard_normal((1_000_000 * scale, 32), dtype=np.float32)
 
 
-def images(rows: int = 20_000) -> np.ndarray:
-    """Return `rows` x 3 x 64 x 64 uint8 values: smooth, with noise, so gzip saves about a third."""
+def images(scale: int) -> np.ndarray:
+    """Return 20k x 3 x 64 x 64 uint8 values: flat patches with noise, which gzip can shrink."""
+    rows = 20_000 * scale
     rng = np.random.default_rng(0)
     coarse = rng.integers(0, 240, (rows, 3, 4, 4), dtype=np.uint8)
     return coarse.repeat(16, 2).repeat(16, 3) + rng.integers(0, 8, (rows, 3, 64, 64), np.uint8)
 
 
-def sparse(rows: int = 100_000, columns: int = 50_000, stored: int = 100) -> Any:
+def sparse(rows: int, stored: int, columns: int = 50_000) -> Any:
     """Return a float32 CSR matrix of small counts, with `stored` values in each row."""
     rng = np.random.default_rng(0)
     gap = columns // stored

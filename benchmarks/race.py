@@ -15,6 +15,15 @@ Epochs = Callable[[], Iterable[object]]
 
 
 @dataclass(frozen=True)
+class OnDisk:
+    """What a workload reads, for the measurements that only files have."""
+
+    path: Path
+    key: str
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Race:
     """One workload."""
 
@@ -22,14 +31,12 @@ class Race:
     peer_name: str
     target: float
     rows: int
-    batch_size: int
     ours: Epochs
     peer: Epochs
-    rounds: int = 15
-    #: A peer that needs minutes for an epoch is timed on this many of its batches a round.
-    peer_batches: int | None = None
-    #: For the memory measurement: the file, the key in it, and the iterator's options.
-    on_disk: tuple[Path, str, dict[str, Any]] | None = None
+    rounds: int
+    #: A peer that needs minutes for an epoch is timed on this many batches of this many rows.
+    peer_sample: tuple[int, int] | None = None
+    on_disk: OnDisk | None = None
 
 
 @dataclass(frozen=True)
@@ -45,20 +52,22 @@ class Result:
         return statistics.median(self.ratios)
 
 
-def run(race: Race) -> Result:
+def run(race: Race, before_each: Callable[[], None] | None = None) -> Result:
     """Time both sides in turn, so that a change in the machine's speed falls on both."""
     ours, peer = [], []
     for _ in range(race.rounds + 1):
-        ours.append(_rate(race, race.ours, None))
-        peer.append(_rate(race, race.peer, race.peer_batches))
-    ours, peer = ours[1:], peer[1:]  # The first round warms the caches.
+        for rates, epoch, sample in [(ours, race.ours, None), (peer, race.peer, race.peer_sample)]:
+            if before_each:
+                before_each()
+            rates.append(_rate(race.rows, epoch, sample))
+    if race.rounds:  # The first round warms the caches.
+        ours, peer = ours[1:], peer[1:]
     ratios = [a / b for a, b in zip(ours, peer, strict=True)]
     return Result(statistics.median(ours), statistics.median(peer), ratios)
 
 
-def _rate(race: Race, epoch: Epochs, batches: int | None) -> float:
+def _rate(rows: int, epoch: Epochs, sample: tuple[int, int] | None) -> float:
     start = time.perf_counter()
-    for _ in epoch() if batches is None else itertools.islice(epoch(), batches):
+    for _ in epoch() if sample is None else itertools.islice(epoch(), sample[0]):
         pass
-    rows = race.rows if batches is None else batches * race.batch_size
-    return rows / (time.perf_counter() - start)
+    return (rows if sample is None else sample[0] * sample[1]) / (time.perf_counter() - start)

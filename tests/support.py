@@ -64,6 +64,15 @@ def expected_batches(orders, size, tail):
         yield batches
 
 
+def write_csr(file, key, matrix, **storage):
+    """Write a matrix as AnnData does."""
+    group = file.create_group(key)
+    group.attrs.update({"encoding-type": "csr_matrix", "shape": matrix.shape})
+    for name in ("data", "indices", "indptr"):
+        group.create_dataset(name, data=getattr(matrix, name), **storage)
+    return group
+
+
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name == "ndbatch"]
 

@@ -1,12 +1,14 @@
 """`buffer_bytes`, counted in chunks decoded and bytes allocated."""
 
+import re
 import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 from ndbatch import NDArrayIter
-from tests.support import same
+from tests.support import same, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
 CHUNKS = 100
@@ -86,3 +88,50 @@ def test_allocations_stay_near_the_buffer(stored, workers, shape, chunks, buffer
     tracemalloc.stop()
     assert rows == shape[0]
     assert peak < 1.25 * buffer_bytes + 16e6
+
+
+def test_a_transform_that_enlarges_its_batch_is_not_run_far_ahead():
+    calls = []
+
+    def enlarge(arrays, rng):
+        calls.append(1)
+        return {"data": np.ones((1, 2**20), np.uint8)}
+
+    it = NDArrayIter(range(50), transform=enlarge, num_workers=8, buffer_bytes=3 * 2**20)
+    assert all(len(calls) <= taken + 3 for taken, _ in enumerate(it))
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "chunks"])
+def test_long_sparse_rows_shorten_their_span(stored, shuffle):
+    lengths = np.repeat([5000, 1], [1500, 50_000])  # Nearly all of its 60 MB is in 3% of its rows.
+    pointers = np.append(0, lengths.cumsum()).astype(np.int32)
+    indices = np.concatenate([np.arange(n, dtype=np.int32) for n in lengths])
+    matrix = scipy.sparse.csr_matrix((np.ones(len(indices), np.float32), indices, pointers))
+    group = stored(lambda file: write_csr(file, "x", matrix, chunks=(20_000,), compression=1))
+    tracemalloc.start()
+    it = NDArrayIter(group, None, 16, shuffle, "keep", buffer_bytes=15 * 10**6)
+    stored_values = sum(batch.data[0].nnz for batch in it)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert stored_values == matrix.nnz
+    assert peak < 1.25 * 15e6 + 16e6
+
+
+def test_a_costly_exact_shuffle_warns_once_and_explain_gives_its_cost(table, decodes):
+    with pytest.warns(UserWarning, match='buffer_bytes.*"chunks"') as caught:
+        it = NDArrayIter(table, None, 64, True, buffer_bytes=X.nbytes // 20)
+        drain(it.repeat(2))
+    assert [warning.filename for warning in caught] == [__file__]
+    estimate = float(re.search(r"each chunk about (\S+) times", it.explain())[1])
+    assert estimate == pytest.approx(len(decodes) / 2 / CHUNKS, rel=0.05)
+
+
+@pytest.mark.filterwarnings("error")
+def test_cheap_reading_does_not_warn(table, stored):
+    one_row_chunks = stored(X[:3000], chunks=(1, 32), compression="gzip")
+    for source, shuffle, share in [
+        (table, True, 4),
+        (table, False, 50),
+        (one_row_chunks, True, 200),
+    ]:
+        assert NDArrayIter(source, None, 8, shuffle, buffer_bytes=X.nbytes // share).next().pad == 0

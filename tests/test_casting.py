@@ -56,3 +56,14 @@ def test_sparse_inputs_are_cast_and_checked_too():
         it.next()
     half = NDArrayIter(x, batch_size=2, dense=True, dtype="f2").next().data[0]
     assert (half.dtype, half.tolist()) == (np.float16, [[0, 5], [300, 0]])
+
+
+@pytest.mark.parametrize("value", ["300", None])
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_objects_that_are_not_numbers_are_not_cast(value, dtype):
+    with pytest.raises(TypeError, match=f"data 'data' has the value {value!r}"):
+        NDArrayIter(np.array([value], object), dtype=dtype).next()
+
+
+def test_strings_in_a_list_keep_their_trailing_nuls():
+    assert NDArrayIter([b"a\0", b"b"], batch_size=2).next().data[0].tolist() == [b"a\0", b"b"]

@@ -1,13 +1,25 @@
 """Every source, tail and backend against plain numpy indexing. A new source adds one maker."""
 
+import tempfile
 import zlib
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter
-from tests.support import BACKENDS, TAILS, Lazy, RowByRow, expected_batches, same, to_numpy
+from ndbatch import NDArrayIter, open_hdf5
+from tests.support import (
+    BACKENDS,
+    TAILS,
+    Lazy,
+    RowByRow,
+    expected_batches,
+    same,
+    to_numpy,
+    write_csr,
+)
 
 
 def memmap(x, stored, folder):
@@ -44,6 +56,21 @@ def hdf5(**storage):
     return make
 
 
+def h5ad(**storage):
+    return lambda x, stored, _: stored(lambda file: write_csr(file, "x", messy_csr(x), **storage))
+
+
+def joined(write):
+    def make(x, _, folder):
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        for place, part in enumerate(np.array_split(x, 3)):
+            with h5py.File(folder / f"{place}.h5", "w") as file:
+                write(file, part, {"compression": "gzip"} if place % 2 and len(part) else {})
+        return open_hdf5(folder / "*.h5", "x")
+
+    return make
+
+
 ANY = (1, 2, 3)
 SOURCES = {
     "numpy": (ANY, lambda x, *_: x),
@@ -63,6 +90,18 @@ SOURCES = {
     "hdf5-shuffle-gzip": (ANY, hdf5(compression="gzip", shuffle=True)),
     "hdf5-lzf": (ANY, hdf5(compression="lzf")),
     "hdf5-writable": (ANY, hdf5(reopen={"mode": "r+"})),
+    "hdf5-unfiltered-chunks": (ANY, hdf5(compression=None)),
+    "hdf5-fletcher32": (ANY, hdf5(compression="gzip", fletcher32=True)),
+    "hdf5-core-driver": (ANY, hdf5(compression="gzip", reopen={"driver": "core"})),
+    "h5ad": ((2,), h5ad()),
+    "h5ad-chunks": ((2,), h5ad(chunks=(5,), maxshape=(None,))),
+    "h5ad-gzip": ((2,), h5ad(chunks=(3,), maxshape=(None,), compression="gzip", shuffle=True)),
+    "files": ((1, 2), joined(lambda file, x, how: file.create_dataset("x", data=x, **how))),
+    "h5ad-files": (
+        (2,),
+        joined(lambda f, x, how: write_csr(f, "x", scipy.sparse.csr_matrix(x), **how)),
+    ),
+    "dok": ((2,), lambda x, *_: scipy.sparse.dok_matrix(x)),
     "frame": ((2,), frame),
     "series": ((1,), series),
     "torch": (ANY, lambda x, *_: pytest.importorskip("torch").tensor(x)),
@@ -72,7 +111,8 @@ SOURCES = {
     "array-like": (ANY, lambda x, *_: Lazy(x)),
     "row-by-row": (ANY, lambda x, *_: RowByRow(x)),
 }
-SPARSE = {"csr_matrix", "csr_array", "coo", "csc", "messy-csr", "torch-sparse"}
+SPARSE = {"csr_matrix", "csr_array", "coo", "csc", "messy-csr", "torch-sparse", "dok"}
+SPARSE |= {kind for kind in SOURCES if kind.startswith("h5ad")}
 
 
 def draw(rng, ranks, tail):

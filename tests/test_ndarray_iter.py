@@ -117,6 +117,7 @@ REFUSED = [
     ({"dtype": {"x": "f4"}}, r"dtype names 'x'.*\['data'\]"),
     ({"label": Y, "label_dtype": {"data": "f4"}}, "label_dtype names 'data'"),
     ({"dtype": "flat32"}, "dtype='flat32' is not a dtype"),
+    ({"label_dtype": "flat32"}, "label_dtype='flat32' is not a dtype"),
     ({"dtype": "U3"}, "only numbers"),
     ({"data": X * 1j, "dtype": "f4"}, "imaginary"),
     ({"data": SPARSE, "dtype": "float16"}, "scipy cannot hold float16. Add dense=True"),

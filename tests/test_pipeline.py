@@ -85,7 +85,7 @@ def test_it_runs_on_several_threads_at_once():
     together = threading.Barrier(3, timeout=30)
 
     def meet(arrays, rng):
-        if arrays["data"][0] < 3:
+        if 1 <= arrays["data"][0] <= 3:  # The first batch goes alone, to learn its size.
             together.wait()
         return arrays
 

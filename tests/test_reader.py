@@ -65,6 +65,7 @@ def test_an_error_that_passes_is_still_raised_and_loses_no_row():
             seen += it.next().data[0].tolist()
         except Trouble:
             errors += 1
+            assert len(seen) <= 56
     assert (seen, errors) == (X.tolist(), 1)
 
 
@@ -183,11 +184,28 @@ def test_a_script_that_ends_mid_epoch_exits(on_disk):
 def test_a_forked_child_finishes_the_epoch(on_disk):
     code = """
     it.next()
-    with h5py._objects.phil:  # h5py 3.11 can deadlock a child forked while a thread is in it.
-        child = os.fork()
+    child = os.fork()
     count = sum(np.array_equal(*batch) for batch in it)
     if not child:
         os._exit(count != len(it) - 1)
     print(count == len(it) - 1, os.waitpid(child, 0)[1])
     """
     assert run(code, on_disk) == ["True", "0"]
+
+
+def test_a_fork_while_a_thread_is_inside_h5py_does_not_hang_the_child(on_disk):
+    code = """
+    inside = threading.Event()
+
+    def linger(name):
+        inside.set()
+        threading.Event().wait(0.5)
+
+    threading.Thread(target=inputs[0].file.visit, args=(linger,)).start()
+    inside.wait()
+    if not (child := os.fork()):
+        signal.alarm(30)
+        os._exit(len(it.next().index) != 64)
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run(code, on_disk) == ["0"]

@@ -80,6 +80,20 @@ def test_64_bit_values_are_kept_when_jax_has_them():
     assert python(code, JAX_ENABLE_X64="1").split() == ["0.1", str(2**33)]
 
 
+def test_turning_64_bit_types_off_later_is_an_error_not_a_wrap():
+    with jax.enable_x64(True):
+        it = NDArrayIter(np.array([2**40]), backend="jax")
+    with pytest.raises(RuntimeError, match="jax_enable_x64"):
+        it.next()
+
+
+def test_the_narrowest_types_do_not_wrap():
+    with pytest.raises(TypeError, match="only numbers"):
+        NDArrayIter([9], dtype=jax.numpy.int4)
+    with pytest.raises(OverflowError, match="255"):
+        NDArrayIter(np.array([255], "u1"), dtype="float8_e4m3b11fnuz").next()
+
+
 @pytest.mark.parametrize("dtype", ["U2", "O", "M8[s]", np.longdouble])
 def test_a_dtype_that_jax_lacks_is_refused(dtype):
     with pytest.raises(TypeError, match=r"data 'data' has dtype.*'jax' cannot hold"):

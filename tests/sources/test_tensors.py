@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ndbatch import NDArrayIter
-from tests.support import needs, same
+from tests.support import Lazy, needs, same
 
 pytestmark = [needs("torch"), needs("jax")]
 
@@ -29,3 +29,12 @@ def test_a_sparse_jax_array_is_refused():
 
     with pytest.raises(TypeError, match=r"JAX BCOO.*scipy"):
         NDArrayIter(BCOO.fromdense(np.eye(2)))
+
+
+def test_a_torch_dataset_with_a_shape_is_an_array_like():
+    import torch
+
+    class Rows(Lazy, torch.utils.data.Dataset):
+        pass
+
+    same(NDArrayIter(Rows(np.arange(4)), batch_size=4).next().data[0], np.arange(4))

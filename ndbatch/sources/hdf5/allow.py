@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 
 from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.sources.hdf5.tiles import grid
 
 
 class NotAllowed(Exception):
@@ -73,3 +74,8 @@ def chunk_listing(handle: Handle) -> None:
     # With libver="latest" such a dataset's chunks are listed under the wrong coordinates.
     unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
     require(len(unlimited) != 1 or unlimited == [0], "its one unlimited axis is not the first")
+
+
+def every_chunk_exists(dataset: Any) -> bool:
+    """Say whether `read_direct_chunk` is safe: for a missing chunk it uses a garbage size."""
+    return bool(dataset.id.get_num_chunks() == math.prod(grid(dataset.shape, dataset.chunks)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -24,7 +25,12 @@ def recognises(value: object) -> bool:
 
 
 def open_source(
-    title: str, value: Any, layout: str, *, hold: type[Handle] = Handle, joined: bool = False
+    title: str,
+    value: Any,
+    layout: str,
+    *,
+    hold: Callable[[Any], Handle] = Handle,
+    joined: bool = False,
 ) -> Source:
     """Return the fastest reader that is sure to give h5py's values.
 
@@ -104,7 +110,7 @@ def _chunked(handle: Handle, axis: int) -> Source:
         allow.direct_reading(handle)
         index = locate_chunks(handle, decoder, axis)
     except Exception as error:
-        if not decoder.filtered:
+        if not (decoder.filtered and allow.every_chunk_exists(handle.dataset)):
             raise
         # h5py can still fetch the stored bytes. Decoding them here is faster, and checks them.
         return ChunkedSource(handle, axis, decoder, None, _reason(error))

@@ -124,13 +124,10 @@ class ChunkedSource(SlowSource):
         with self._handle.opened() as dataset:
             for number in range(len(bands) * math.prod(tile.counts)):
                 corner = self._corner(bands, tile, number)
-                try:
-                    mask, stored = dataset.id.read_direct_chunk(corner)
-                except (OSError, RuntimeError):  # Never written, or else h5py will say what.
-                    mask, stored = 0, None
+                mask, stored = dataset.id.read_direct_chunk(corner)
                 ends = map(int.__add__, corner, self._stored_chunk)
                 edge = any(map(int.__gt__, ends, self._stored_shape))
-                raw = edge and stored is not None and len(stored) == self._decoder.chunk_bytes
+                raw = edge and len(stored) == self._decoder.chunk_bytes
                 yield None if raw else stored, mask
 
     def _corner(self, bands: Rows, tile: Tile, number: int) -> tuple[int, ...]:

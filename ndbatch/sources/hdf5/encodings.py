@@ -26,15 +26,11 @@ def members(group: Any) -> str:
 
 def categorical(item: Any) -> tuple[Any, Any] | None:
     """Return the datasets of a categorical's codes and names, if `item` is one."""
-    if isinstance(item, h5py.Group):
-        if _text(item, "encoding-type") != "categorical":
-            return None
-        names = item["categories"]
-        # Newer pandas strings are written as a group of values and a mask.
-        return item["codes"], names["values"] if isinstance(names, h5py.Group) else names
-    # AnnData 0.7 points from the codes to the names.
-    reference = item.attrs.get("categories") if "categories" in item.attrs else None
-    return (item, item.file[reference]) if isinstance(reference, h5py.Reference) else None
+    if not isinstance(item, h5py.Group) or _text(item, "encoding-type") != "categorical":
+        return None
+    names = item["categories"]
+    # pandas' newer strings are written as a group of values and a mask.
+    return item["codes"], names["values"] if isinstance(names, h5py.Group) else names
 
 
 def is_matrix(item: Any) -> bool:

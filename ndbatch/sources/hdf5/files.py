@@ -18,7 +18,7 @@ from ndbatch.sources.base import Source
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.categorical import CategoricalSource
 from ndbatch.sources.hdf5.choose import open_source
-from ndbatch.sources.hdf5.handle import Handle, ReopenedHandle, changed, stamp
+from ndbatch.sources.hdf5.handle import changed, reopening, stamp
 from ndbatch.sources.joined import JoinedSource
 
 # An input holds this many files open, and opens the others for each read.
@@ -55,11 +55,10 @@ class Files:
                 raise changed(f"{self.key!r} of {path!r}")
             file = open_file(path)
             if place < _HELD_FILES:  # It closes when the source is dropped.
-                parts.append(open_source(title, file[self.key], layout, hold=Handle, joined=joined))
+                parts.append(open_source(title, file[self.key], layout, joined=joined))
             else:
-                with file:
-                    item = file[self.key]
-                    parts.append(open_source(title, item, layout, hold=ReopenedHandle, joined=True))
+                with reopening(file) as hold:
+                    parts.append(open_source(title, file[self.key], layout, hold=hold, joined=True))
         if not joined or not len(self):
             return parts[0]
         if categoricals := [part for part in parts if isinstance(part, CategoricalSource)]:

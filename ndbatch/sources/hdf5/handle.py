@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,7 +98,7 @@ class Handle:
                 yield dataset
         except Exception as error:
             self.check()
-            if isinstance(error, OSError) and str(self) not in str(error):
+            if isinstance(error, OSError | RuntimeError) and str(self) not in str(error):
                 raise OSError(f"Cannot read {self}: {error}") from error
             raise
         self.check()
@@ -134,7 +134,7 @@ class Handle:
         )
 
 
-class ReopenedHandle(Handle):
+class _ReopenedHandle(Handle):
     """A dataset in a file that is closed between reads, and must be unchanged at each."""
 
     lasting = False
@@ -156,6 +156,21 @@ class ReopenedHandle(Handle):
     def _open(self) -> int:
         assert isinstance(self._target, str)
         return os.open(self._target, os.O_RDONLY)
+
+
+@contextmanager
+def reopening(file: Any) -> Iterator[Callable[[Any], Handle]]:
+    """Lend a maker of handles that outlive `file`, and then close it."""
+    handles: list[Handle] = []
+
+    def hold(dataset: Any) -> Handle:
+        handles.append(_ReopenedHandle(dataset))
+        return handles[-1]
+
+    with file:
+        yield hold
+    for handle in handles:
+        del handle.dataset  # h5py walks over all its objects, dead ones too, at every close.
 
 
 def stamp(stat: os.stat_result) -> tuple[int, int]:

@@ -1,15 +1,17 @@
 """Each way that direct reading could give wrong values, on a file that shows it."""
 
 import ctypes
+import re
 import zlib
 
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 
 from ndbatch import NDArrayIter
 from tests.sources.hdf5.oracle import agrees_with_h5py
-from tests.support import same
+from tests.support import python, same
 
 X = np.arange(1, 241, dtype=np.int32).reshape(30, 8)
 GZIP = {"chunks": (4, 3), "compression": "gzip"}
@@ -30,7 +32,19 @@ def low_level(kind, chunks=None, prepare=lambda properties: None, values=X):
     return write
 
 
-@pytest.mark.parametrize("storage", [{}, GZIP, {**GZIP, "shuffle": True}])
+@pytest.mark.parametrize(
+    "storage",
+    [
+        {},
+        {"chunks": (4, 3)},
+        GZIP,
+        {**GZIP, "shuffle": True, "fletcher32": True},
+        {"chunks": (40, 9), "maxshape": (None, None), "compression": "lzf"},
+        {"chunks": (4, 3), "shuffle": True},
+        {"chunks": (16, 8), **hdf5plugin.Zstd()},
+        {"chunks": (30, 8), **hdf5plugin.Blosc()},
+    ],
+)
 @pytest.mark.parametrize("file", [{}, {"userblock_size": 512}, {"libver": "latest"}])
 @pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "f2", ">f8", "c8", "i1,>f4"])
 def test_ordinary_datasets_take_the_fast_path(stored, storage, file, dtype):
@@ -170,3 +184,72 @@ def test_edge_chunks_stored_raw_are_read_rightly(stored):
     dataset = stored(low_level(h5py.h5t.STD_I32LE, (4, 3), prepare), {"libver": "latest"})
     assert dataset.id.read_direct_chunk((28, 0))[1][:12] == X[28, :3].tobytes()
     assert FAST in agrees_with_h5py(dataset)
+
+
+@pytest.mark.parametrize("dtype", ["i2", "i4", "f8"])
+def test_a_checksum_before_the_other_filters_is_decoded_as_netcdf_writes_it(stored, dtype):
+    def prepare(properties):
+        properties.set_fletcher32(), properties.set_shuffle(), properties.set_deflate(4)
+
+    kind = h5py.h5t.py_create(np.dtype(dtype))
+    assert FAST in agrees_with_h5py(stored(low_level(kind, (4, 3), prepare)))
+
+
+@pytest.mark.parametrize("size", [1, 2, 719, 2048, 2049, 300_001])
+@pytest.mark.parametrize("fill", [0, 255, None])
+def test_checksums_agree_with_libhdf5s(stored, size, fill):
+    x = np.random.default_rng(0).integers(0, 256, (2, size), np.uint8)
+    x = x if fill is None else np.full_like(x, fill)
+    assert FAST in agrees_with_h5py(stored(x, chunks=(1, size), fletcher32=True))
+
+
+def test_chunks_that_lzf_could_not_shrink_stay_on_the_fast_path(stored, decodes):
+    noise = np.random.default_rng(0).integers(0, 256, (20, 100), np.uint8)
+    dataset = stored(noise, chunks=(5, 100), compression="lzf")
+    assert dataset.id.get_chunk_info(0).filter_mask == 1
+    same(NDArrayIter(dataset, batch_size=20).next().data[0], noise)
+    assert len(decodes) == 4
+
+
+def test_a_type_that_numpy_lacks_is_refused_by_name(stored):
+    kind = h5py.h5t.IEEE_F64LE.copy()
+    kind.set_size(32), kind.set_precision(256), kind.set_fields(255, 236, 19, 0, 236)
+    dataset = stored(
+        lambda file: h5py.h5d.create(file.id, b"x", kind, h5py.h5s.create_simple((3,)))
+    )
+    with pytest.raises(TypeError, match=r"dataset '/x' of .* a type that numpy lacks"):
+        NDArrayIter(dataset)
+
+
+def test_the_family_driver_goes_through_h5py(tmp_path):
+    options = {"name": str(tmp_path / "%d.h5"), "driver": "family", "memb_size": 1024}
+    with h5py.File(mode="w", **options) as file:
+        file["x"] = X
+    with h5py.File(**options) as file:
+        assert "family driver" in agrees_with_h5py(file["x"])
+
+
+@pytest.mark.parametrize(
+    ("blocked", "says"),
+    [
+        ([], "fast path"),
+        (["imagecodecs"], "pip install imagecodecs"),
+        (
+            ["imagecodecs", "hdf5plugin"],
+            "OSError Cannot read dataset '/x' of .*pip install hdf5plugin",
+        ),
+    ],
+)
+def test_optional_codecs_are_used_if_they_are_there(stored, blocked, says):
+    code = """
+        import sys
+        sys.modules.update(dict.fromkeys(sys.argv[2:]))
+        import ndbatch
+        try:
+            it = ndbatch.NDArrayIter(ndbatch.open_hdf5(sys.argv[1], "x"), batch_size=30)
+            print(it.explain(), it.next().data[0].sum())
+        except OSError as error:
+            print("OSError", error)
+    """
+    output = python(code, stored(X, **hdf5plugin.Zstd()).file.filename, *blocked)
+    assert re.search(says, output) and (len(blocked) == 2 or output.split()[-1] == str(X.sum()))

@@ -5,6 +5,7 @@ import re
 import zlib
 
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 
@@ -13,7 +14,12 @@ from tests.support import same
 
 X = np.arange(40_000 * 16, dtype=np.float32).reshape(-1, 16)
 GZIP = {"chunks": (100, 16), "compression": "gzip"}
-PATHS = {"map": {}, "direct": GZIP, "h5py": {"chunks": (100, 16), "scaleoffset": 0}}
+PATHS = {
+    "map": {},
+    "mapped-chunks": {"chunks": (100, 4)},
+    "direct": GZIP,
+    "h5py": {"chunks": (100, 16), "scaleoffset": 0},
+}
 every_path = pytest.mark.parametrize("storage", PATHS.values(), ids=PATHS)
 
 
@@ -47,6 +53,42 @@ def test_a_bad_chunk_is_an_error_at_its_batch(stored, chunk, buffer_bytes, worke
     check_rest(it.next() for _ in range(10))
     with pytest.raises(OSError, match=names(dataset) + r".*chunk at \(5000, 0\)"):
         it.next()
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("damage", ["cut", "short", "long"])
+@pytest.mark.parametrize(
+    "codec",
+    [
+        {"compression": "gzip"},
+        {"compression": "lzf"},
+        hdf5plugin.Zstd(),
+        hdf5plugin.Blosc(),
+        {"fletcher32": True},
+    ],
+    ids=["gzip", "lzf", "zstd", "blosc", "fletcher32"],
+)
+def test_every_codec_refuses_a_chunk_of_the_wrong_length(stored, codec, damage, mode):
+    def write(file):
+        length = {"cut": 1000, "short": 999, "long": 1001}[damage]
+        donor = file.create_dataset("donor", data=np.ones(length), chunks=(length,), **codec)
+        chunk = donor.id.read_direct_chunk((0,))[1][: -5 if damage == "cut" else None]
+        made = file.create_dataset("x", data=np.ones(3000), chunks=(1000,), **codec)
+        made.id.write_direct_chunk((1000,), chunk)
+
+    dataset = stored(write, reopen={"mode": mode})
+    with pytest.raises(OSError, match=names(dataset) + r".*chunk at \(1000,\)"):
+        list(NDArrayIter(dataset, batch_size=100))
+
+
+@pytest.mark.parametrize("more", [{}, {"compression": "szip"}], ids=["direct", "h5py"])
+def test_a_flipped_bit_fails_the_checksum(stored, more):
+    dataset = stored(X[:300], chunks=(100, 16), fletcher32=True, **more)
+    with open(dataset.file.filename, "r+b") as raw:
+        place = dataset.id.get_chunk_info(1).byte_offset + 77
+        os.pwrite(raw.fileno(), bytes([os.pread(raw.fileno(), 1, place)[0] ^ 4]), place)
+    with pytest.raises(OSError, match=names(dataset)):
+        list(NDArrayIter(dataset, batch_size=100))
 
 
 @every_path
@@ -99,6 +141,7 @@ def test_replacing_the_file_or_changing_directory_changes_nothing(
         it.next()
         if not early:
             os.replace(paths[1], paths[0])
+        os.unlink(paths[0])
         monkeypatch.chdir("/")
         check_rest(it.repeat(2))
 

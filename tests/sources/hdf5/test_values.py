@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 
@@ -26,8 +27,6 @@ def readable_datasets(file):
 @pytest.mark.skipif(not REAL, reason="the real files in ../shared/hdf5 are absent")
 @pytest.mark.parametrize("path", REAL or [None], ids=lambda path: path and path.name)
 def test_real_files_give_h5pys_values(path):
-    if "blosc" in path.name:
-        pytest.importorskip("hdf5plugin")
     with h5py.File(path) as file:
         datasets = list(readable_datasets(file))
         assert datasets
@@ -50,7 +49,8 @@ def draw(rng):
             int(rng.integers(1, (m or n + 3) + 1)) for n, m in zip(shape, maxshape, strict=True)
         )
         storage.update(chunks=pick(chunks, chunks, True), maxshape=maxshape)
-        storage.update(compression=pick("gzip", "gzip", "gzip", "lzf", None))
+        plugins = [dict(hdf5plugin.Zstd()), dict(hdf5plugin.LZ4())]
+        storage.update(pick(*[{"compression": c} for c in ("gzip", "gzip", "lzf", None)], *plugins))
         storage.update(shuffle=pick(False, True), fletcher32=pick(False, False, True))
     if "," not in dtype and dtype != "c8":
         storage["fillvalue"] = pick(None, 1)
@@ -84,7 +84,7 @@ def test_what_has_no_rows_of_one_shape_is_refused(stored):
     for value, message in [
         (file["x"], "scalar"),
         (file["e"], "scalar"),
-        (file["g"], r"group '/g'.*\['a'\]"),
+        (file["g"], r"group '/g' of .*\['a'\]"),
         (file, r"group '/'.*\['e', 'g', 'x'\]"),
         (ragged, "rows of different lengths"),
         (stored(np.zeros((0, 3))), "has no rows"),
