@@ -80,4 +80,6 @@ def _blank(kind: Any, rows: int, columns: int) -> dict[str, Any]:
 def ranges(starts: Rows, stops: Rows) -> Rows:
     """Return `range(start, stop)` for each pair, end to end."""
     lengths = stops - starts
-    return np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
+    numbers: Rows = (stops - lengths.cumsum()).repeat(lengths)
+    numbers += np.arange(len(numbers))
+    return numbers

@@ -11,7 +11,7 @@ from ndbatch.cutting import PINNED_BYTES
 from ndbatch.fields import Field
 from ndbatch.pipeline import Pipeline
 from ndbatch.plan import Plan, divide
-from ndbatch.sources import SlowSource
+from ndbatch.sources import SlowSource, Source
 from ndbatch.workers import usable_cores
 
 # Rows are planned this many at a time when no source gains from a longer view.
@@ -27,6 +27,9 @@ class Budget:
 
     threads: int
     span_batches: int
+    #: The batches in a span that has the buffer to itself, and so cannot be read ahead. It is
+    #: more than `span_batches` only where fewer spans mean fewer decodes.
+    lone_span_batches: int
     block_batches: int
     #: The memory for blocks that are prepared ahead on the threads.
     ahead_bytes: int
@@ -77,14 +80,25 @@ def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_byt
     staged = [source for name, source in slow.items() if name not in kept]
     room -= kept_bytes
     if staged:
-        span_batches, threads = _staged_span(staged, plan, room, threads)
+        if 2 * plan.batch_rows * sum(source.row_bytes for source in staged) > room:
+            threads = 0
+        lone_batches = _staged_span(staged, plan, room, 1)
+        span_batches = _staged_span(staged, plan, room, 2) if threads else lone_batches
+        paired, lone = (
+            sum(decodes(source, plan, batches) * source.row_bytes for source in staged)
+            for batches in (span_batches, lone_batches)
+        )
+        if paired <= 1.3 * lone:
+            lone_batches = span_batches
     else:
         # The threads drain at the end of a span, so it should be long beside their work.
         blocks = max(
             1, _SPAN_ROWS // (block_batches * plan.batch_size), 32 * threads * bool(ahead_bytes)
         )
-        span_batches = blocks * block_batches
-    return Budget(threads, span_batches, block_batches, ahead_bytes if threads else 0, kept)
+        span_batches = lone_batches = blocks * block_batches
+    return Budget(
+        threads, span_batches, lone_batches, block_batches, ahead_bytes if threads else 0, kept
+    )
 
 
 def _threads(fields: list[Field], num_workers: int | None, buffer_bytes: int) -> int:
@@ -125,15 +139,25 @@ def _keep(slow: dict[str, SlowSource], plan: Plan, room: int) -> tuple[dict[str,
     return kept, total
 
 
-def _staged_span(staged: list[SlowSource], plan: Plan, room: int, threads: int) -> tuple[int, int]:
-    """Return the batches in a span that fills `room`, and the threads that are then allowed."""
+def _staged_span(staged: list[SlowSource], plan: Plan, room: int, spans: int) -> int:
+    """Return the batches in a span, such that `spans` of them fill `room`."""
     row_bytes = sum(source.row_bytes for source in staged)
-    if 2 * plan.batch_rows * row_bytes > room:
-        threads = 0
-    # With threads, one span is read while another is delivered.
-    units = [source.unit_rows for source in staged]
-    rows = room // _span_row_bytes(2 if threads else 1, row_bytes, units)
-    return max(1, -(-rows // plan.batch_size)), threads
+    rows = room // _span_row_bytes(spans, row_bytes, [source.unit_rows for source in staged])
+    return max(1, -(-rows // plan.batch_size))
+
+
+def decodes(source: Source, plan: Plan, span_batches: int) -> float:
+    """Estimate how often an epoch decodes a chunk of a staged source, or 0 if it has none."""
+    if not source.chunk_rows:
+        return 0.0
+    if not plan.shuffle and isinstance(plan.selection.rows, range):
+        return 1.0
+    # A chunk is decoded in each span that one of its rows falls in.
+    window = plan.size // (plan.windows.count if plan.windows else 1)
+    spans = -(-window // (span_batches * plan.batch_size))
+    extent = len(plan.selection.extent())
+    rows = max(1.0, min(source.chunk_rows, extent) * plan.size / extent)
+    return float(spans * (1 - (1 - 1 / spans) ** rows))
 
 
 def _span_row_bytes(spans: int, row_bytes: int, unit_rows: list[int]) -> int:

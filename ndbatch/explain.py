@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ndbatch.budget import Budget
+from ndbatch.budget import Budget, decodes
 from ndbatch.fields import Field
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import SlowSource
@@ -43,11 +43,15 @@ def advice(fields: list[Field], plan: Plan, budget: Budget) -> Iterator[str]:
                 "use shuffle=True."
             )
         return
-    costs = [(_decodes(f, plan, budget), f.title) for f in fields if budget.stages(f)]
+    costs = [
+        (decodes(f.source, plan, budget.lone_span_batches), f.title)
+        for f in fields
+        if budget.stages(f)
+    ]
     if plan.shuffle and costs and max(costs)[0] > _MANY_DECODES:
-        decodes, title = max(costs)
+        times, title = max(costs)
         yield (
-            f"An exact shuffle decodes each chunk of {title} about {decodes:.0f} times an epoch. "
+            f"An exact shuffle decodes each chunk of {title} about {times:.0f} times an epoch. "
             'Raise buffer_bytes, or use shuffle="chunks", which decodes each once.'
         )
 
@@ -59,26 +63,12 @@ def _cost(field: Field, plan: Plan, budget: Budget) -> str:
             if field.source.chunk_rows
             else "kept in memory"
         )
-    spans = _spans(plan, budget)
-    cost = f"read in {spans} span{'' if spans == 1 else 's'} an epoch"
-    if decodes := _decodes(field, plan, budget):
-        cost += f", decoding each chunk about {decodes:.1f} times"
+    cost = "read a span at a time"
+    least, most = (
+        f"{decodes(field.source, plan, batches):.1f}"
+        for batches in (budget.lone_span_batches, budget.span_batches)
+    )
+    if field.source.chunk_rows:
+        times = least if least == most else f"{least} to {most}"
+        cost += f", decoding each chunk about {times} times an epoch"
     return cost
-
-
-def _spans(plan: Plan, budget: Budget) -> int:
-    spans = -(-plan.size // (plan.batch_size * budget.span_batches))
-    return max(spans, plan.windows.count if plan.windows else 1)
-
-
-def _decodes(field: Field, plan: Plan, budget: Budget) -> float:
-    """Estimate how often an epoch decodes a chunk of a staged field, or 0 if it has none."""
-    if not field.source.chunk_rows:
-        return 0.0
-    if not plan.shuffle and isinstance(plan.selection.rows, range):
-        return 1.0
-    # A chunk is decoded in each span that one of its rows falls in.
-    spans = _spans(plan, budget) / (plan.windows.count if plan.windows else 1)
-    extent = len(plan.selection.extent())
-    rows = max(1.0, min(field.source.chunk_rows, extent) * plan.size / extent)
-    return float(spans * (1 - (1 - 1 / spans) ** rows))

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ndbatch.arrays import Rows
 from ndbatch.batch import DataBatch
@@ -25,6 +28,8 @@ from ndbatch.sources import (
 from ndbatch.span import Span, SpanFailed
 from ndbatch.workers import Call, Crew
 
+_SETTLING_BYTES = 4 * 2**20
+
 
 class Reader:
     """Makes the batches of any epoch. It holds the rows kept across epochs, but no position."""
@@ -35,26 +40,41 @@ class Reader:
         self._staged = [field.source for field in pipeline.fields if budget.stages(field)]
         # The largest block prepared so far. What a transform makes cannot be known beforehand.
         self._block_bytes = 0
+        # glibc hands freed memory back, to be faulted in again for the next block or job, until it
+        # has seen a larger allocation freed. This one is never touched, so it costs nothing.
+        np.empty(_SETTLING_BYTES, np.uint8)
+        # Whether the loop has mostly been waiting for reads: see `_pacing`.
+        self._read_bound = budget.lone_span_batches > budget.span_batches
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[DataBatch], None, None]:
         """Yield the batches from `first` on, a block at a time. Closing it ends its threads."""
-        crew = Crew(self.budget.threads)
+        budget, crew = self.budget, Crew(self.budget.threads)
 
-        def following(start: int, before: list[Span]) -> Span:
+        def following(start: int, batches: int, before: list[Span]) -> Span:
             # Waiting means that no unit is kept twice, and that one span is sorted at a time.
             # Popping lets the old span's buffer go before the new one is made.
             head = before.pop().finish() if before else None
-            return Span(crew, self._fetchers, epoch, start, self._span_rows(epoch, start), head)
+            rows = self._span_rows(epoch, start, batches)
+            return Span(crew, self._fetchers, epoch, start, rows, head)
 
+        start = first * epoch.plan.batch_size
+        before: list[Span] = []
+        coming: Call[Span] | None = None
         try:
-            coming: Call[Span] | None = crew.call(
-                partial(following, first * epoch.plan.batch_size, [])
-            )
-            while coming is not None:
-                span, coming = coming.result(), None
-                if span.stop < epoch.end:
-                    coming = crew.call(partial(following, span.stop, [span]))
-                yield from self._blocks(crew, span)
+            while start < epoch.end:
+                began = time.perf_counter()
+                if coming is None:
+                    length = budget.lone_span_batches if self._read_bound else budget.span_batches
+                    span = following(start, length, before)
+                else:
+                    span, coming = coming.result(), None
+                start, before = span.stop, [span]
+                if start < epoch.end and not self._read_bound:
+                    coming = crew.call(partial(following, start, budget.span_batches, before))
+                if budget.lone_span_batches == budget.span_batches:
+                    yield from self._blocks(crew, span)
+                else:
+                    yield from self._pacing(self._blocks(crew, span), began)
                 del span
         finally:
             crew.close()
@@ -70,10 +90,23 @@ class Reader:
             error = failure.error
         raise error
 
-    def _span_rows(self, epoch: Epoch, start: int) -> Rows:
+    def _pacing(self, blocks: Iterator[list[DataBatch]], began: float) -> Iterator[list[DataBatch]]:
+        """Pass on a span's blocks, and note whether the loop mostly waited for them.
+
+        Reading the next span ahead halves the spans, and so doubles the decoding. That pays only
+        if the loop's own work takes longer than the reading that it would hide.
+        """
+        working = 0.0
+        for batches in blocks:
+            handed = time.perf_counter()
+            yield batches
+            working += time.perf_counter() - handed
+        self._read_bound = 2 * working < time.perf_counter() - began
+
+    def _span_rows(self, epoch: Epoch, start: int, batches: int) -> Rows:
         """Return the rows of the span that starts at `start`: as many as the budget holds."""
         size = epoch.plan.batch_size
-        room = self.budget.span_batches * size
+        room = batches * size
         least = min((start // size + 1) * size, epoch.end)
         stop = epoch.window_end(least)
         if stop > start + room + size:

@@ -35,9 +35,9 @@ def decodes(monkeypatch):
     """A list that grows by one for each chunk decoded on the fast path."""
     seen, decode = [], Decoder.decode
 
-    def counting(self, stored, mask):
-        seen.append(len(stored))
-        return decode(self, stored, mask)
+    def counting(self, chunks, mask=0):
+        seen.extend(map(len, chunks))
+        return decode(self, chunks, mask)
 
     monkeypatch.setattr(Decoder, "decode", counting)
     return seen

@@ -1,11 +1,14 @@
 """What several test modules need: oracles, probes and fresh interpreters."""
 
 import importlib.util
+import mmap
 import os
 import subprocess
 import sys
 import textwrap
 import threading
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +78,21 @@ def write_csr(file, key, matrix, **storage):
 
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name == "ndbatch"]
+
+
+@contextmanager
+def traced_peak():
+    """Yield a list that ends up holding the most memory allocated at once, in bytes."""
+    peak = []
+    # tracemalloc does not see anonymous maps, so have the stores come from numpy.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
+        tracemalloc.start()
+        try:
+            yield peak
+            peak.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
 
 
 def descriptors():

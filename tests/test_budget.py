@@ -1,14 +1,14 @@
 """`buffer_bytes`, counted in chunks decoded and bytes allocated."""
 
 import re
-import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter
-from tests.support import same, write_csr
+from ndbatch import NDArrayIter, reader
+from tests.support import same, traced_peak, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
 CHUNKS = 100
@@ -42,6 +42,21 @@ def test_a_file_four_times_the_buffer_costs_few_decodes(table, decodes, workers,
     assert 4 * CHUNKS <= len(decodes) <= most * CHUNKS
 
 
+@pytest.mark.parametrize(("step_seconds", "passes"), [(0, 5), (1000, 8)])
+def test_spans_are_halved_and_read_ahead_only_for_a_loop_that_is_slower_than_reading(
+    table, decodes, monkeypatch, step_seconds, passes
+):
+    now = 0
+    monkeypatch.setattr(reader, "time", SimpleNamespace(perf_counter=lambda: now + len(decodes)))
+    it = NDArrayIter(table, None, 64, True, num_workers=2, buffer_bytes=X.nbytes // 4)
+    for _ in range(2):
+        decodes.clear()
+        for batch in it:
+            same(batch.data[0], X[batch.index])
+            now += step_seconds
+    assert len(decodes) == passes * CHUNKS
+
+
 def test_reading_in_order_decodes_each_chunk_about_once(table, decodes):
     drain(NDArrayIter(table, None, 64, buffer_bytes=X.nbytes // 4))
     assert CHUNKS <= len(decodes) <= CHUNKS + 8
@@ -56,7 +71,7 @@ def test_the_first_batch_waits_only_for_its_own_chunks(table, decodes, buffer_by
 def test_small_labels_are_kept_beside_data_that_is_not(table, stored):
     labels = stored(np.arange(len(X)), chunks=(1000,), compression="gzip")
     _, data, label = NDArrayIter(table, labels, 64, buffer_bytes=10**6).explain().splitlines()
-    assert "spans an epoch" in data and "kept in memory" in label
+    assert "a span at a time" in data and "kept in memory" in label
 
 
 def test_a_writable_file_is_read_anew_each_epoch(stored):
@@ -81,13 +96,11 @@ def test_a_writable_file_is_read_anew_each_epoch(stored):
 def test_allocations_stay_near_the_buffer(stored, workers, shape, chunks, buffer_bytes):
     dataset = stored(np.ones(shape, np.uint8), chunks=chunks, compression="gzip")
     size = 2**16 // int(np.prod(shape[1:]))
-    tracemalloc.start()
-    it = NDArrayIter(dataset, None, size, True, num_workers=workers, buffer_bytes=buffer_bytes)
-    rows = sum(int(batch.data[0].all()) * (size - batch.pad) for batch in it)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced_peak() as peak:
+        it = NDArrayIter(dataset, None, size, True, num_workers=workers, buffer_bytes=buffer_bytes)
+        rows = sum(int(batch.data[0].all()) * (size - batch.pad) for batch in it)
     assert rows == shape[0]
-    assert peak < 1.25 * buffer_bytes + 16e6
+    assert peak[0] < 1.25 * buffer_bytes + 16e6
 
 
 def test_a_transform_that_enlarges_its_batch_is_not_run_far_ahead():
@@ -108,22 +121,20 @@ def test_long_sparse_rows_shorten_their_span(stored, shuffle):
     indices = np.concatenate([np.arange(n, dtype=np.int32) for n in lengths])
     matrix = scipy.sparse.csr_matrix((np.ones(len(indices), np.float32), indices, pointers))
     group = stored(lambda file: write_csr(file, "x", matrix, chunks=(20_000,), compression=1))
-    tracemalloc.start()
-    it = NDArrayIter(group, None, 16, shuffle, "keep", buffer_bytes=15 * 10**6)
-    stored_values = sum(batch.data[0].nnz for batch in it)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with traced_peak() as peak:
+        it = NDArrayIter(group, None, 16, shuffle, "keep", buffer_bytes=15 * 10**6)
+        stored_values = sum(batch.data[0].nnz for batch in it)
     assert stored_values == matrix.nnz
-    assert peak < 1.25 * 15e6 + 16e6
+    assert peak[0] < 1.25 * 15e6 + 16e6
 
 
 def test_a_costly_exact_shuffle_warns_once_and_explain_gives_its_cost(table, decodes):
     with pytest.warns(UserWarning, match='buffer_bytes.*"chunks"') as caught:
-        it = NDArrayIter(table, None, 64, True, buffer_bytes=X.nbytes // 20)
+        it = NDArrayIter(table, None, 64, True, num_workers=2, buffer_bytes=X.nbytes // 20)
         drain(it.repeat(2))
     assert [warning.filename for warning in caught] == [__file__]
-    estimate = float(re.search(r"each chunk about (\S+) times", it.explain())[1])
-    assert estimate == pytest.approx(len(decodes) / 2 / CHUNKS, rel=0.05)
+    least, most = map(float, re.search(r"chunk about (\S+) to (\S+) times", it.explain()).groups())
+    assert 20 <= least <= 25 and 0.95 * least <= len(decodes) / 2 / CHUNKS <= 1.05 * most
 
 
 @pytest.mark.filterwarnings("error")

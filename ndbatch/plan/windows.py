@@ -51,7 +51,7 @@ class WindowOrder:
         self._shifts = windows.edges[chunks + 1] - self._ends
         even = np.arange(1, windows.count + 1) * int(self._ends[-1]) // windows.count
         self._bounds = np.union1d([0], self._ends[np.searchsorted(self._ends, even)])
-        self._last: tuple[int, Callable[[Rows], Rows]] | None = None
+        self._last: _Window | None = None
 
     def bound_from(self, position: int) -> int:
         """Return the first end of a window that is at `position` or after it."""
@@ -74,12 +74,33 @@ class WindowOrder:
         return np.searchsorted(self._bounds, positions, "right") - 1
 
     def _places(self, window: int, positions: Rows) -> Rows:
-        start, stop = self._bounds[window : window + 2].tolist()
         last = self._last
-        if last is None or last[0] != window:
-            last = self._last = window, shuffled(stop - start, self._seed, self._epoch, window)
-        on_line: Rows = last[1](positions - start) + start
-        low, high = np.searchsorted(self._ends, [start, stop], "right").tolist()
-        chunks = np.searchsorted(self._ends[low:high], on_line, "right")
-        on_line += self._shifts[low:high].take(chunks)
-        return on_line
+        if last is None or last.number != window:
+            start, stop = self._bounds[window : window + 2].tolist()
+            chunks = slice(*np.searchsorted(self._ends, [start, stop], "right").tolist())
+            order = shuffled(stop - start, self._seed, self._epoch, window)
+            last = _Window(window, start, order, self._ends[chunks], self._shifts[chunks])
+            self._last = last
+        return last.places(positions)
+
+
+class _Window:
+    """The stretch of the line from `start` that holds the chunks which end at `ends`."""
+
+    def __init__(
+        self, number: int, start: int, order: Callable[[Rows], Rows], ends: Rows, shifts: Rows
+    ) -> None:
+        self.number, self._start, self._order = number, start, order
+        self._ends, self._shifts = ends - start, shifts + start
+        # The chunk at every 2 ** bits rows. That settles most rows without a binary search.
+        self._bits = max(0, (int(self._ends[-1]) // len(ends)).bit_length() - 4)
+        marks = np.arange(0, self._ends[-1], 1 << self._bits)
+        self._chunk_at = np.searchsorted(self._ends, marks, "right")
+
+    def places(self, positions: Rows) -> Rows:
+        inside = self._order(positions - self._start)
+        chunks = self._chunk_at.take(inside >> self._bits)
+        past = np.flatnonzero(inside >= self._ends.take(chunks))
+        chunks[past] = np.searchsorted(self._ends, inside[past], "right")
+        inside += self._shifts.take(chunks)
+        return inside

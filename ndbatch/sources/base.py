@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +57,13 @@ class Source:
         if self.unit_edges is None:
             return rows // self.unit_rows
         return np.searchsorted(self.unit_edges, rows, "right") - 1
+
+    def bounds(self, units: Rows) -> tuple[Rows, Rows]:
+        """Return each unit's first row, and the row after its last."""
+        if self.unit_edges is None:
+            starts = units * self.unit_rows
+            return starts, np.minimum(starts + self.unit_rows, self.shape[0])
+        return self.unit_edges[units], self.unit_edges[units + 1]
 
     def edges(self) -> Rows:
         """Return the first row of each unit, and then the number of rows."""
@@ -111,26 +120,52 @@ class Request:
     #: The row that each slot of the store is for, plus `first_row`.
     held: range | Array
     first_row: int = 0
+    #: Whether each unit's slots are for consecutive rows, so that they can be copied as one.
+    consecutive: bool = False
 
     def pieces(self, most: int = _PIECE_ROWS) -> Iterator[tuple[Rows, Rows]]:
         """Yield `(rows, slots)`, a bounded number at a time: one unit can have a billion rows."""
-        most = max(1, min(most, _PIECE_ROWS))
-        lengths = self.stops - self.starts
-        before = np.cumsum(lengths) - lengths
-        for done in range(0, int(lengths.sum()), most):
-            low, high = (
-                np.minimum(np.maximum(n - before, 0), lengths) for n in (done, done + most)
-            )
-            slots = ranges(self.starts + low, self.starts + high)
-            if isinstance(self.held, range):
-                yield slots + (self.held.start - self.first_row), slots
-            else:
-                yield self.held.take(slots).astype(np.int64) - self.first_row, slots
+        most, lengths = max(1, min(most, _PIECE_ROWS)), self.stops - self.starts
+        ends = lengths.cumsum()
+        for done in range(0, int(ends[-1]), most):
+            starts, stops = self.starts, self.stops
+            if ends[-1] > most:
+                starts, stops = (
+                    self.stops - np.minimum(np.maximum(ends - count, 0), lengths)
+                    for count in (done, done + most)
+                )
+            slots = ranges(starts, stops)
+            yield self.rows(slots), slots
+
+    def rows(self, slots: Rows) -> Rows:
+        """Return the source rows that belong in `slots`."""
+        if isinstance(self.held, range):
+            return slots + (self.held.start - self.first_row)
+        return self.held.take(slots).astype(np.int64) - self.first_row
 
     def part(self, low: int, high: int, first_unit: int = 0, first_row: int = 0) -> Request:
         """Return the request for `units[low:high]`, to a part that starts at this unit and row."""
-        units, starts, stops = (a[low:high] for a in (self.units, self.starts, self.stops))
-        return Request(units - first_unit, starts, stops, self.held, self.first_row + first_row)
+        return replace(
+            self,
+            units=self.units[low:high] - first_unit,
+            starts=self.starts[low:high],
+            stops=self.stops[low:high],
+            first_row=self.first_row + first_row,
+        )
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Return an uninitialised array whose memory goes back to the system when it is dropped.
+
+    `malloc` keeps freed blocks of up to 32 MB, for each thread, which would double a small buffer.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < JOB_BYTES or dtype.hasobject or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty(shape, dtype)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, pages)
 
 
 def runs_of(labels: Rows) -> Iterator[tuple[int, int]]:

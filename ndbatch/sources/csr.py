@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.arrays import Array, Column, DType, Rows, csr, native, scipy_holds
-from ndbatch.sources.base import DirectSource, Source, runs_of
+from ndbatch.sources.base import DirectSource, Source, allocate, runs_of
 
 
 class CsrSource(DirectSource):
@@ -52,8 +52,8 @@ class SparseStore:
         pointers = pointers_for(source.pointers[1:][rows] - source.pointers[:-1][rows])
         stored, columns = int(pointers[-1]), source.shape[1]
         pointers = pointers.astype(index_dtype(stored, columns, len(held)), copy=False)
-        values = np.empty(stored, working_dtype(source.dtype))
-        indices = np.empty(stored, pointers.dtype)
+        values = allocate((stored,), working_dtype(source.dtype))
+        indices = allocate((stored,), pointers.dtype)
         self._matrix = csr(scipy.sparse.csr_matrix, values, indices, pointers, columns)
 
     def put(self, slots: Rows, values: Array, indices: Array) -> None:

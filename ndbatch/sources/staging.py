@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, Column, Rows
-from ndbatch.sources.base import JOB_BYTES, DirectSource, Request, SlowSource, Source
-from ndbatch.sources.csr import SparseStore
+from ndbatch.arrays import Array, Column, Rows, ranges
+from ndbatch.sources.base import JOB_BYTES, DirectSource, Request, SlowSource, Source, allocate
+from ndbatch.sources.csr import SparseStore, pointers_for
 
 _JOB_UNITS = 2**15
 
@@ -45,15 +45,28 @@ def fetch_directly(source: DirectSource, rows: Rows, opening: int) -> Fetch:
 def fetch_staged(source: SlowSource, rows: Rows, opening: int) -> Fetch:
     """Serve the span from a store that holds its rows unit by unit."""
     positions, edges = _group(source.unit_of(rows))
-    held = rows.astype(np.min_scalar_type(source.shape[0]))[positions]
-    slot_of = np.empty(len(rows), np.min_scalar_type(len(rows)))
-    slot_of[positions] = np.arange(len(rows), dtype=slot_of.dtype)
     needs = positions[edges[:-1]]
-    del positions
-    units, store = source.unit_of(rows[needs]), _store(source, held)
+    units = source.unit_of(rows[needs])
+    narrow = np.min_scalar_type(source.shape[0])
+    slot_of = np.empty(len(rows), np.int32 if len(rows) < 2**30 else np.int64)
+    starts, stops = source.bounds(units)
+    # Where about every row of the units is wanted, they are held as stored: one copy a unit.
+    whole = source.pointers is None and bool((stops - starts).sum() <= 1.02 * len(rows))
+    if whole:
+        counts, edges = np.diff(edges), pointers_for(stops - starts)
+        slot_of[positions] = (edges[:-1] - starts).repeat(counts)
+        del positions
+        np.add(slot_of, rows, out=slot_of, casting="unsafe")  # The sum wraps back into range.
+        held = ranges(starts, stops).astype(narrow)
+    else:
+        slot_of[positions] = np.arange(len(rows), dtype=slot_of.dtype)
+        held = rows.astype(narrow)[positions]
+        del positions
+    store = _store(source, held)
 
     def read(groups: Rows) -> None:
-        source.read(Request(units[groups], edges[groups], edges[groups + 1], held), store)
+        slots = edges[groups], edges[groups + 1]
+        source.read(Request(units[groups], *slots, held, consecutive=whole), store)
 
     def take(part: slice) -> Column:
         source.check()
@@ -101,13 +114,9 @@ class Kept:
 
     def _read(self, units: Rows) -> None:
         source, held = self._source, self._held
-        starts, stops = (
-            self._slots(
-                edge * source.unit_rows if source.unit_edges is None else source.unit_edges[edge]
-            ).clip(0, len(held))
-            for edge in (units, units + 1)
-        )
-        source.read(Request(units, starts, stops, held), self._store)
+        starts, stops = (self._slots(rows).clip(0, len(held)) for rows in source.bounds(units))
+        request = Request(units, starts, stops, held, consecutive=isinstance(held, range))
+        source.read(request, self._store)
         self._missing[units - self._first_unit] = False
 
     def _slots(self, rows: Rows) -> Rows:
@@ -119,7 +128,7 @@ class Kept:
 def _store(source: Source, held: range | Array) -> Array | SparseStore:
     if source.pointers is not None:
         return SparseStore(source, held)
-    return np.empty((len(held), *source.shape[1:]), source.dtype)
+    return allocate((len(held), *source.shape[1:]), source.dtype)
 
 
 def _group(units: Rows) -> tuple[Rows, Rows]:

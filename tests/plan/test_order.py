@@ -1,5 +1,4 @@
 import hashlib
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from scipy import stats
 from ndbatch import NDArrayIter
 from ndbatch.plan import order
 from ndbatch.plan.order import shuffled
-from tests.support import same
+from tests.support import same, traced_peak
 
 LARGE = 2**16 + 1  # The smallest size, and so the hardest, that is not a real permutation.
 # The draws are seeded, so a p-value is a fixed number. This bound is for a changed algorithm.
@@ -87,12 +86,10 @@ def test_seeds_and_epochs_do_not_share_orders():
 @pytest.mark.parametrize("rows", [None, slice(5, None, 2)])
 def test_ten_billion_rows_start_without_memory_in_proportion(rows):
     source = np.broadcast_to(np.arange(4.0), (10**10, 4))
-    tracemalloc.start()
-    it = NDArrayIter(source, batch_size=100, shuffle=True, seed=0, rows=rows)
-    batch = it.next()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 20e6
+    with traced_peak() as peak:
+        it = NDArrayIter(source, batch_size=100, shuffle=True, seed=0, rows=rows)
+        batch = it.next()
+    assert peak[0] < 20e6
     assert len(it) == (10**8 if rows is None else 5 * 10**7)
     assert len(set(batch.index)) == 100 and 2**33 < batch.index.max() < 10**10
     same(batch.data[0], source[:100])

@@ -1,10 +1,8 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 from ndbatch import NDArrayIter
-from tests.support import same
+from tests.support import same, traced_peak
 
 
 @pytest.mark.parametrize("kind", ["transposed", "unaligned", "memmap", "hdf5-unaligned"])
@@ -18,10 +16,8 @@ def test_a_large_source_is_never_copied_whole(kind, tmp_path, stored):
     elif kind == "hdf5-unaligned":
         source = stored(lambda file: file.update(odd=np.ones(3, "u1"), x=x))
         assert source.id.get_offset() % 8
-    tracemalloc.start()
-    batch = NDArrayIter(source, batch_size=8, shuffle=True).next()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 4
+    with traced_peak() as peak:
+        batch = NDArrayIter(source, batch_size=8, shuffle=True).next()
+    assert peak[0] < x.nbytes / 4
     assert type(batch.data[0]) is np.ndarray and batch.data[0].flags.carray
     same(batch.data[0], x[batch.index])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -64,71 +64,89 @@ class ChunkedSource(SlowSource):
         self._handle.check()
 
     def read(self, request: Request, store: Array) -> None:
+        if request.consecutive and not self._axis and self._trailing == self.shape[1:]:
+            self._copy(request, store)
+            return
         bands, length = request.units, self.unit_rows
         for tile in self._tiles:
-            decoded = self._decode(bands, tile)
-            for rows, slots in request.pieces(JOB_BYTES // 4 * len(bands) * length // len(decoded)):
+            decoded = _joined(self._decode(bands, tile))
+            for rows, slots in request.pieces(JOB_BYTES * len(bands) * length // len(decoded)):
                 band, within = np.divmod(rows, length)
                 tile.put(store, slots, self._pick(decoded, tile, bands.searchsorted(band), within))
             del decoded  # Before the next one is made.
 
     def whole(self, units: Rows) -> Array:
         """Return these chunks of a one-axis dataset, end to end and each at its full length."""
-        decoded, planes = self._decode(units, self._tiles[0]), self._decoder.planes
+        return self._unshuffled(self._decode(units, self._tiles[0])).reshape(-1).view(self.dtype)
+
+    def _copy(self, request: Request, store: Array) -> None:
+        """Serve runs of rows from chunks that hold whole rows, with one copy for each."""
+        chunks = self._decode(request.units, self._tiles[0])
+        plain = self._unshuffled(chunks) if self._decoder.planes > 1 else chunks
+        del chunks
+        skipped = request.rows(request.starts) - request.units * self.unit_rows
+        places = np.stack([request.starts, request.stops, skipped], 1) * self.row_bytes
+        memory = store.reshape(-1).view(np.uint8).data
+        for chunk, (start, stop, skip) in zip(plain, places.tolist(), strict=True):
+            memory[start:stop] = memoryview(chunk)[skip : skip + stop - start]
+
+    def _unshuffled(self, chunks: list[Any]) -> Array:
+        """Return a line of plain bytes for each decoded chunk."""
+        count, planes = len(chunks), self._decoder.planes
+        decoded = _joined(chunks).reshape(count, planes, -1)
+        chunks.clear()
         if planes == 1:
-            return decoded.view(self.dtype)
-        plain = np.empty((len(units), self.unit_rows, planes), np.uint8)
+            return decoded[:, 0]
+        plain = np.empty((count, decoded.shape[2], planes), np.uint8)
         for plane in range(planes):
-            plain[..., plane] = decoded.reshape(len(units), planes, -1)[:, plane]
-        return plain.reshape(-1).view(self.dtype)
+            plain[..., plane] = decoded[:, plane]
+        return plain.reshape(count, -1)
 
-    def _decode(self, bands: Rows, tile: Tile) -> Array:
-        """Return the bytes of the tile's chunks in each band, end to end."""
+    def _decode(self, bands: Rows, tile: Tile) -> list[Any]:
+        """Return the bytes of the tile's chunks in each band."""
+        stored, masks = (self._from_file if self._index else self._from_h5py)(bands, tile)
+        if not any(masks) and all(stored):
+            with suppress(ValueError):  # Then find the chunk at fault.
+                return self._decoder.decode(stored)
         chunks: list[Any] = []
-        decode = self._decoder.decode
-        fetched = (self._from_file if self._index else self._from_h5py)(bands, tile)
-        try:
-            for stored, mask in fetched:
-                if stored is None:
-                    chunks.append(self._decoded_by_h5py(self._corner(bands, tile, len(chunks))))
-                    continue
-                try:
-                    chunks.append(decode(stored, mask))
-                except ValueError as error:
-                    self.check()
-                    raise OSError(
-                        f"Cannot read {self._handle}: the chunk at "
-                        f"{self._corner(bands, tile, len(chunks))} is damaged ({error}). Restore "
-                        "the file, or leave those rows out with rows=."
-                    ) from None
-        finally:
-            fetched.close()
-        return np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)
+        for number, (chunk, mask) in enumerate(zip(stored, masks, strict=True)):
+            if chunk is None:
+                chunks.append(self._decoded_by_h5py(self._corner(bands, tile, number)))
+                continue
+            try:
+                chunks += self._decoder.decode([chunk], mask)
+            except ValueError as error:
+                self.check()
+                raise OSError(
+                    f"Cannot read {self._handle}: the chunk at {self._corner(bands, tile, number)} "
+                    f"is damaged ({error}). Restore the file, or leave those rows out with rows=."
+                ) from None
+        return chunks
 
-    def _from_file(
-        self, bands: Rows, tile: Tile
-    ) -> Generator[tuple[bytes | None, int], None, None]:
-        """Yield each chunk's stored bytes and filter mask, or None for one to ask h5py about."""
+    def _from_file(self, bands: Rows, tile: Tile) -> tuple[list[bytes | None], list[int]]:
+        """Return each chunk's stored bytes, or None to ask h5py for it, and its filter mask."""
         assert self._index is not None
         offsets, sizes, masks = self._index.of((bands, *tile.chunks))
         with self._handle.descriptor() as descriptor:
-            for offset, size, mask in zip(offsets, sizes, masks, strict=True):
-                try:
-                    yield None if offset == ASK_H5PY else os.pread(descriptor, size, offset), mask
-                except OSError as error:
-                    raise OSError(error.errno, f"Cannot read {self._handle}: {error}") from None
+            try:
+                return [
+                    None if offset == ASK_H5PY else os.pread(descriptor, size, offset)
+                    for offset, size in zip(offsets, sizes, strict=True)
+                ], masks
+            except OSError as error:
+                raise OSError(error.errno, f"Cannot read {self._handle}: {error}") from None
 
-    def _from_h5py(
-        self, bands: Rows, tile: Tile
-    ) -> Generator[tuple[bytes | None, int], None, None]:
+    def _from_h5py(self, bands: Rows, tile: Tile) -> tuple[list[bytes | None], list[int]]:
+        chunks, masks = [], []
         with self._handle.opened() as dataset:
             for number in range(len(bands) * math.prod(tile.counts)):
                 corner = self._corner(bands, tile, number)
                 mask, stored = dataset.id.read_direct_chunk(corner)
                 ends = map(int.__add__, corner, self._stored_chunk)
                 edge = any(map(int.__gt__, ends, self._stored_shape))
-                raw = edge and len(stored) == self._decoder.chunk_bytes
-                yield None if raw else stored, mask
+                chunks.append(None if edge and len(stored) == self._decoder.chunk_bytes else stored)
+                masks.append(mask)
+        return chunks, masks
 
     def _corner(self, bands: Rows, tile: Tile, number: int) -> tuple[int, ...]:
         """Return where in the dataset the chunk `number` of `_decode` starts."""
@@ -163,3 +181,7 @@ class ChunkedSource(SlowSource):
         for plane in range(planes):
             picked[..., plane] = runs[plane * plane_runs :].take(wanted, 0)
         return tile.merge(picked, self.dtype, self._trailing)
+
+
+def _joined(chunks: list[Any]) -> Array:
+    return np.frombuffer(chunks[0] if len(chunks) == 1 else b"".join(chunks), np.uint8)

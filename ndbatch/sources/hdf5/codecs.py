@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,10 @@ _MODULUS = 2**16 - 1
 _WORDS_IN_LINE = 2**10
 
 
-def inflated(size: int, data: Any) -> Any:
-    """Undo gzip, into at most `size` bytes."""
+def inflated(size: int, chunks: list[Any]) -> list[Any]:
+    """Undo gzip on each chunk, into at most `size` bytes."""
     try:
-        return deflate.zlib_decompress(data, size)
+        return list(map(deflate.zlib_decompress, chunks, itertools.repeat(size)))
     except deflate.DeflateError:
         raise ValueError(f"it does not inflate to {size} bytes") from None
 
@@ -40,7 +41,7 @@ def from_imagecodecs(name: str) -> Callable[[int, Any], Any]:
         except RuntimeError as error:
             raise ValueError(str(error)) from None
 
-    return decompressed
+    return lambda size, chunks: [decompressed(size, chunk) for chunk in chunks]
 
 
 def verified(data: Any) -> Any:

@@ -85,7 +85,7 @@ class Decoder:
         for place, entry in enumerate(filters):
             bit = 1 << place
             if entry.code == _FLETCHER32:
-                self._steps.insert(0, (bit, codecs.verified))
+                self._steps.insert(0, (bit, partial(_each, codecs.verified)))
                 size += 4
             elif compressed or entry.code not in _NAMES:
                 raise NotAllowed(f"its chunks are {self.name}")
@@ -94,19 +94,27 @@ class Decoder:
                 compressed = True
             elif place or entry.values != (dataset.dtype.itemsize,):
                 require(len(entry.values) == 1 and entry.values[0], "its shuffle filter is odd")
-                self._steps.insert(0, (bit, partial(codecs.unshuffled, entry.values[0])))
+                self._steps.insert(
+                    0, (bit, partial(_each, partial(codecs.unshuffled, entry.values[0])))
+                )
             else:
                 self.planes = dataset.dtype.itemsize
 
-    def decode(self, stored: bytes, mask: int) -> Any:
-        """Return exactly one chunk's bytes, or raise ValueError."""
-        data: Any = stored
+    def decode(self, chunks: list[Any], mask: int = 0) -> list[Any]:
+        """Return the exact bytes of chunks that share a filter mask, or raise ValueError."""
+        # Many at once, so that a thread holds the GIL for an instant between two of them.
         for bit, step in self._steps:
             if not mask & bit:
-                data = step(data)
-        if len(data) != self.chunk_bytes:  # Every codec gives short output without an error.
-            raise ValueError(f"it decodes to {len(data)} bytes, not {self.chunk_bytes}")
-        return codecs.shuffled(self.planes, data) if mask & 1 and self.planes > 1 else data
+                chunks = step(chunks)
+        for size in set(map(len, chunks)) - {self.chunk_bytes}:  # No codec minds short output.
+            raise ValueError(f"it decodes to {size} bytes, not {self.chunk_bytes}")
+        if mask & 1 and self.planes > 1:
+            return [codecs.shuffled(self.planes, chunk) for chunk in chunks]
+        return chunks
+
+
+def _each(step: Callable[[Any], Any], chunks: list[Any]) -> list[Any]:
+    return list(map(step, chunks))
 
 
 def _decompressor(entry: Filter) -> Callable[[int, Any], Any]:

@@ -90,8 +90,7 @@ class MappedChunks(_Mapped):
 
     def runs(self, starts: Rows, stops: Rows) -> Array:
         """Return `dataset[start:stop]` for each pair, end to end, of a one-axis dataset."""
-        length, filled = self.unit_rows, stops > starts
-        starts, stops = starts[filled], stops[filled]
+        length = self.unit_rows
         # Cut the runs where they cross from one chunk to the next.
         first, end = starts // length, (stops - 1) // length + 1
         chunks = ranges(first, end)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from ndbatch.sources.hdf5.mapped import MappedChunks, MappedSource, gather_runs
 # A row can lie across two chunks, so a chunk at a unit's edge is decoded for both units.
 _CHUNKS_IN_UNIT = 4
 _UNCHUNKED_UNIT_VALUES = 2**14
+_MOST_UNIT_ROWS = 2**16
 
 
 class StagedMatrix(SlowSource):
@@ -54,12 +53,15 @@ class StagedMatrix(SlowSource):
         self.chunk_rows = max(1.0, chunk * shape[0] / stored) if chunk else None
         self._unit_values = min(stored, int(_CHUNKS_IN_UNIT * chunk) or _UNCHUNKED_UNIT_VALUES)
         starts = np.searchsorted(self.pointers, np.arange(0, stored, self._unit_values))
-        self.unit_edges = np.union1d(starts, [0, shape[0]]).clip(0, shape[0])
+        # Empty rows cost row numbers too, so a unit has a bound on its rows.
+        also = np.append(np.arange(0, shape[0], _MOST_UNIT_ROWS), shape[0])
+        self.unit_edges = np.union1d(starts.clip(0, shape[0]), also)
         self.unit_rows = max(1, shape[0] // max(1, len(self.unit_edges) - 1))
 
     @property
     def unit_bytes(self) -> int:
-        return self._unit_values * sum(array.dtype.itemsize for array in self._arrays)
+        values = self._unit_values * sum(array.dtype.itemsize for array in self._arrays)
+        return values + 64 * self.unit_rows
 
     @property
     def scratch_bytes(self) -> int:
@@ -69,39 +71,32 @@ class StagedMatrix(SlowSource):
         self._arrays[0].check()
 
     def read(self, request: Request, store: sparse.SparseStore) -> None:
-        readers = [self._reader(array, request) for array in self._arrays]
-        for rows, slots in request.pieces(JOB_BYTES // self.row_bytes):
-            store.put(slots, *self.stored(rows, readers))
+        # One unit is a few chunks, so its rows are few enough to take at once.
+        slots = ranges(request.starts, request.stops)
+        store.put(slots, *self.stored(request.rows(slots)))
 
-    def stored(self, rows: Rows, readers: list[Any] | None = None) -> tuple[Array, Array]:
+    def stored(self, rows: Rows) -> tuple[Array, Array]:
         """Return the values and the checked columns of `rows`, end to end."""
         starts, stops = self.pointers.take(rows), self.pointers[1:].take(rows)
-        readers = readers or [self._reader(array, None) for array in self._arrays]
-        values, indices = (read(starts, stops) for read in readers)
+        filled = stops > starts
+        starts, stops = starts[filled], stops[filled]
+        values, indices = (_runs(array, starts, stops) for array in self._arrays)
         sparse.check_indices(self._title, indices, self.shape[1])
         return values, indices
 
-    def _reader(self, array: Any, request: Request | None) -> Callable[[Rows, Rows], Array]:
-        """Return a function that gives the runs of `array` that belong to the request's rows."""
-        if isinstance(array, MappedSource | MappedChunks):
-            return array.runs
-        assert request is not None
-        length, touched = array.unit_rows, np.zeros(0, np.int64)
-        for rows, _ in request.pieces():
-            starts, stops = self.pointers.take(rows), self.pointers[1:].take(rows)
-            filled = stops > starts
-            spanned = ranges(starts[filled] // length, (stops[filled] - 1) // length + 1)
-            touched = np.union1d(touched, spanned)
-        loaded = array.whole(touched) if len(touched) else np.zeros(0, array.dtype)
-        return partial(_runs_within, loaded, touched, length)
 
-
-def _runs_within(loaded: Array, units: Rows, length: int, starts: Rows, stops: Rows) -> Array:
-    """Gather runs from `loaded`, which is `units` end to end, so that no run is split there."""
-    places = np.searchsorted(units, starts // length) * length + starts % length
-    return gather_runs(
-        loaded.view(np.uint8), places * loaded.itemsize, stops - starts, loaded.dtype
-    )
+def _runs(array: Any, starts: Rows, stops: Rows) -> Array:
+    """Return `array[start:stop]` for each pair, end to end. None of them is empty."""
+    if isinstance(array, MappedSource | MappedChunks):
+        return array.runs(starts, stops)
+    if not len(starts):
+        return np.empty(0, array.dtype)
+    first, within = np.divmod(starts, array.unit_rows)
+    units = np.unique(ranges(first, (stops - 1) // array.unit_rows + 1))
+    # A run's units are neighbours among those loaded, so it is in one piece there.
+    loaded = array.whole(units)
+    addresses = (units.searchsorted(first) * array.unit_rows + within) * loaded.itemsize
+    return gather_runs(loaded.view(np.uint8), addresses, stops - starts, loaded.dtype)
 
 
 class MappedMatrix(DirectSource):

@@ -1,7 +1,5 @@
 """AnnData and 10x files: matrices and categoricals."""
 
-import tracemalloc
-
 import anndata
 import h5py
 import numpy as np
@@ -10,7 +8,7 @@ import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter, open_hdf5
-from tests.support import ROOT, same, write_csr
+from tests.support import ROOT, same, traced_peak, write_csr
 
 MATRIX = scipy.sparse.random(300, 400, 0.2, "csr", np.float32, 0)
 KINDS = pd.Categorical(np.resize(["T", "B", None, "NK"], 300))
@@ -160,8 +158,8 @@ def test_codes_outside_their_categories_are_refused(tmp_path):
 def test_a_matrix_larger_than_the_buffer_is_never_loaded_whole(stored, storage):
     matrix = scipy.sparse.csr_matrix(np.ones((20_000, 300), np.float32))
     group = stored(lambda file: write_csr(file, "x", matrix, **storage))
-    tracemalloc.start()
-    total = sum(b.data[0].nnz for b in NDArrayIter(group, None, 50, True, buffer_bytes=8 * 10**6))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert total == matrix.nnz and peak < matrix.nnz * 8 / 2
+    with traced_peak() as peak:
+        total = sum(
+            b.data[0].nnz for b in NDArrayIter(group, None, 50, True, buffer_bytes=8 * 10**6)
+        )
+    assert total == matrix.nnz and peak[0] < matrix.nnz * 8 / 2
