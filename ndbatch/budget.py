@@ -109,8 +109,7 @@ def _threads(fields: list[Field], num_workers: int | None, buffer_bytes: int) ->
     scratch = max((source.scratch_bytes for source in slow), default=0)
     if not scratch:
         return num_workers
-    # The loop's own thread reads too, while it waits.
-    return max(0, min(num_workers, (_SCRATCH_BYTES + buffer_bytes // 8) // scratch - 1))
+    return min(num_workers, (_SCRATCH_BYTES + buffer_bytes // 8) // scratch)
 
 
 def _keep(slow: dict[str, SlowSource], plan: Plan, room: int) -> tuple[dict[str, bool], int]:

@@ -54,8 +54,6 @@ class Pipeline:
         self.descs: list[DataDesc] | None = None
         if transform is None:
             dtypes = [adapter.dtype(field.title, field.dtype) for field in fields]
-            # Settled here, since a large gather evicts the interpreter from the cache, and every
-            # call made for a block then costs microseconds.
             self._axes = [field.axis for field in fields]
             self._sizes = [plan.batch_size] * len(fields)
             self._converted = [
@@ -67,6 +65,11 @@ class Pipeline:
             self._schema = schema = self._accept(shapes, [field.sparse for field in fields])
             described = zip(schema.names, shapes, dtypes, schema.layouts, strict=True)
             self.descs = [DataDesc(*desc) for desc in described]
+
+    @property
+    def idle(self) -> bool:
+        """Whether `prepare` would return a batch's columns as they are."""
+        return self.transform is None and not self._converted and not any(self._axes)
 
     def prepare(self, columns: list[Column], epoch: int, batch: int) -> list[Any]:
         """Return each field's run of batches. With a transform, `columns` are one batch."""

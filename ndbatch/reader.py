@@ -38,6 +38,7 @@ class Reader:
         self.pipeline, self.budget = pipeline, budget
         self._fetchers = [_fetcher(field, plan, budget) for field in pipeline.fields]
         self._staged = [field.source for field in pipeline.fields if budget.stages(field)]
+        self._singly = pipeline.idle and budget.block_batches == 1 and not budget.ahead_bytes
         # The largest block prepared so far. What a transform makes cannot be known beforehand.
         self._block_bytes = 0
         # glibc hands freed memory back, to be faulted in again for the next block or job, until it
@@ -71,7 +72,9 @@ class Reader:
                 start, before = span.stop, [span]
                 if start < epoch.end and not self._read_bound:
                     coming = crew.call(partial(following, start, budget.span_batches, before))
-                if budget.lone_span_batches == budget.span_batches:
+                if self._singly and span.immediate:
+                    yield from span.unchanged(self.pipeline.deliver)
+                elif budget.lone_span_batches == budget.span_batches:
                     yield from self._blocks(crew, span)
                 else:
                     yield from self._pacing(self._blocks(crew, span), began)

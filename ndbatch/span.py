@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Column, Rows
+from ndbatch.batch import DataBatch
 from ndbatch.cutting import join
 from ndbatch.pipeline import Pipeline
 from ndbatch.plan import Epoch
@@ -84,6 +86,25 @@ class Span:
         if block.stop == self.epoch.batches:
             pad = self.epoch.end - self.epoch.real_rows
         return pipeline.prepare(columns, self.epoch.number, block.start), rows, pad
+
+    @property
+    def immediate(self) -> bool:
+        """Whether any batch can be taken at once, by its rows alone."""
+        return not (self._jobs.count or self._head or any(flag for _, flag in self._takes))
+
+    def unchanged(self, deliver: Callable[..., list[DataBatch]]) -> Iterator[list[DataBatch]]:
+        """Yield an immediate span's batches singly, for a pipeline that has nothing to do.
+
+        A large gather evicts the interpreter from the cache, and each call made between two of
+        them then costs about a microsecond. This is `prepare` and `deliver` with the fewest.
+        """
+        takes, size, epoch = [take for take, _ in self._takes], self._size, self.epoch
+        filler_from = epoch.real_rows - self._start if epoch.end > epoch.real_rows else math.inf
+        for high in range(size, (len(self.batches) + 1) * size, size):
+            rows, pieces = self._rows[high - size : high], []
+            for take in takes:
+                pieces.append((take(rows),))
+            yield deliver(pieces, rows, high - filler_from if high > filler_from else 0)
 
     def finish(self) -> Head | None:
         """Wait for all the reads, and return the next span's head."""

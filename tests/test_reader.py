@@ -160,6 +160,7 @@ def run(code, on_disk):
 def test_ctrl_c_leaves_no_thread_or_descriptor(on_disk):
     code = """
     before = len(os.listdir("/dev/fd"))
+    running = lambda: [thread for thread in threading.enumerate()[1:] if thread.is_alive()]
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for delay in range(2, 42):
         try:
@@ -169,9 +170,9 @@ def test_ctrl_c_leaves_no_thread_or_descriptor(on_disk):
         except KeyboardInterrupt:
             signal.setitimer(signal.ITIMER_REAL, 0)
         # An interrupt that lands in the clean-up itself leaves threads that are already ending.
-        for thread in threading.enumerate()[1:]:
+        for thread in running():
             thread.join(2)
-        print(threading.active_count() == 1 and len(os.listdir("/dev/fd")) == before)
+        print(not running() and len(os.listdir("/dev/fd")) == before)
     print(sum(np.array_equal(*batch) for batch in it) > 0)
     """
     assert run(code, on_disk) == ["True"] * 41

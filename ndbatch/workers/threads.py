@@ -1,9 +1,9 @@
 """Threads that run numbered jobs ahead of whoever needs them.
 
-Whoever waits for a job that no thread has started runs it. So nothing depends on a thread being
-alive, a job may wait for earlier jobs without a deadlock, and no threads at all is the same code.
-`ThreadPoolExecutor` has neither property, and holds a `Future` for each of what can be a million
-queued jobs, all of which it would run before letting the interpreter exit.
+A job that is waited for and not yet started is run by the waiter, if that is one of the threads or
+there are none. So nothing depends on a thread being alive, and a job may wait for other jobs
+without a deadlock. `ThreadPoolExecutor` has neither property, and holds a `Future` for each of
+what can be a million queued jobs, all of which it would run before letting the interpreter exit.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ T = TypeVar("T")
 _IDLE_SECONDS = 0.25
 # A thread stuck in the user's code must not turn a `break` or Ctrl-C into a hang.
 _JOIN_SECONDS = 5.0
+_STARTING_SECONDS = 0.05
 
 
 def usable_cores() -> int:
@@ -53,7 +54,7 @@ class Jobs:
                     raise error
                 if self._crew.closed:
                     raise CancelledError
-                job = self.claim(count)
+                job = self.claim(count) if self._crew.wants_help() else None
                 if job is None:
                     self._crew.progress.wait()
             if job is not None:
@@ -132,6 +133,10 @@ class Crew:
         """Queue one function."""
         return Call(self, function, urgent)
 
+    def wants_help(self) -> bool:
+        """Say whether the calling thread should run a job that it waits for."""
+        return not self._threads or threading.current_thread() in self._threads
+
     def close(self) -> None:
         """Drop the jobs not yet started, and wait for the threads to end."""
         if os.getpid() != self._pid:
@@ -145,8 +150,11 @@ class Crew:
             threads = list(self._threads)
         if threading.current_thread() not in threads:
             deadline = time.monotonic() + _JOIN_SECONDS
-            for thread in filter(threading.Thread.is_alive, threads):
-                thread.join(max(0.0, deadline - time.monotonic()))
+            for thread in threads:
+                if not thread.is_alive() and thread in threading.enumerate():
+                    time.sleep(_STARTING_SECONDS)  # Ctrl-C landed in its `start`.
+                if thread.is_alive():
+                    thread.join(max(0.0, deadline - time.monotonic()))
 
     def _serve(self) -> None:
         while self._serve_one():
@@ -161,6 +169,7 @@ class Crew:
                     if (claimed := self._claim()) is not None:
                         break
                     self._threads.remove(threading.current_thread())
+                    self.progress.notify_all()
                     return False
         with suppress(BaseException):  # It was recorded, and is raised in whoever waits.
             claimed[0].execute(claimed[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +13,7 @@ from ndbatch.sources.base import JOB_BYTES, Request, SlowSource, rows_first
 from ndbatch.sources.hdf5 import codecs
 from ndbatch.sources.hdf5.filters import Decoder, load_plugins
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.hdf5.index import ASK_H5PY, ChunkIndex
+from ndbatch.sources.hdf5.index import ASK_H5PY, ChunkIndex, read_chunks
 from ndbatch.sources.hdf5.tiles import Tile, grid, row_runs, tiles
 
 # Below this size a chunk costs more in Python than in decoding, and threads fight for the GIL.
@@ -129,10 +128,7 @@ class ChunkedSource(SlowSource):
         offsets, sizes, masks = self._index.of((bands, *tile.chunks))
         with self._handle.descriptor() as descriptor:
             try:
-                return [
-                    None if offset == ASK_H5PY else os.pread(descriptor, size, offset)
-                    for offset, size in zip(offsets, sizes, strict=True)
-                ], masks
+                return read_chunks(descriptor, offsets, sizes), masks
             except OSError as error:
                 raise OSError(error.errno, f"Cannot read {self._handle}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Where each chunk lies in the file."""
+"""Where each chunk lies in the file, and fetching it from there."""
 
 from __future__ import annotations
 
@@ -63,6 +63,25 @@ def locate_chunks(handle: Handle, decoder: Decoder, axis: int) -> ChunkIndex:
     # Chunks that were never written stay with h5py too, which knows the rules for fill values.
     offsets = table(starts, ASK_H5PY, np.int64)
     return ChunkIndex(offsets, table(lengths, 0, np.uint32), table(masks, 0, np.uint32))
+
+
+def read_chunks(descriptor: int, offsets: list[int], sizes: list[int]) -> list[Any]:
+    """Return each chunk's stored bytes, or None for one to ask h5py for."""
+    chunks: list[Any] = []
+    while (first := len(chunks)) < len(offsets):
+        start = offsets[first]
+        if start == ASK_H5PY:
+            chunks.append(None)
+            continue
+        # Chunks that touch in the file are read together.
+        stop, end = first + 1, start + sizes[first]
+        while stop < len(offsets) and offsets[stop] == end:
+            stop, end = stop + 1, end + sizes[stop]
+        stored = memoryview(os.pread(descriptor, end - start, start))
+        for number in range(first, stop):
+            place = offsets[number] - start
+            chunks.append(stored[place : place + sizes[number]])
+    return chunks
 
 
 def _listing(dataset: Any) -> Rows:

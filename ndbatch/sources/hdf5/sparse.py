@@ -60,12 +60,13 @@ class StagedMatrix(SlowSource):
 
     @property
     def unit_bytes(self) -> int:
-        values = self._unit_values * sum(array.dtype.itemsize for array in self._arrays)
+        # The two arrays are decoded one after the other.
+        values = self._unit_values * max(array.dtype.itemsize for array in self._arrays)
         return values + 64 * self.unit_rows
 
     @property
     def scratch_bytes(self) -> int:
-        return 2 * max(JOB_BYTES, self.unit_bytes) + 3 * JOB_BYTES
+        return 5 * max(JOB_BYTES, self.unit_bytes)
 
     def check(self) -> None:
         self._arrays[0].check()
