@@ -25,10 +25,10 @@ def write_digits(path):
         file.create_dataset("y", data=digits.target, chunks=(256,), compression="gzip")
 
 
-def train(batches):
+def train(batches, epochs=EPOCHS, quiet=False):
     """Fit a softmax regression by gradient descent, and return its weights and biases."""
     weights, biases = np.zeros((batches.provide_data[0].shape[1], 10)), np.zeros(10)
-    for batch in tqdm(batches.repeat(EPOCHS), total=EPOCHS * len(batches), unit="batch"):
+    for batch in tqdm(batches.repeat(epochs), total=epochs * len(batches), disable=quiet):
         x, y = batch
         scores = x @ weights + biases
         error = np.exp(scores - scores.max(1, keepdims=True))

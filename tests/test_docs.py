@@ -1,5 +1,7 @@
 """The examples run, and print what the pages say that they print."""
 
+import json
+import os
 import re
 
 import pytest
@@ -28,10 +30,34 @@ def test_the_readme_has_examples():
     assert ROOT / "README.md" in PAGES
 
 
-def test_the_demo_trains_on_the_fast_path():
-    output = python(
-        f"import runpy; runpy.run_path({str(ROOT / 'examples/digits.py')!r}, None, '__main__')"
+def example(name):
+    return python(
+        "import runpy, sys; runpy.run_module(sys.argv[1], run_name='__main__')",
+        name,
+        PYTHONPATH=os.pathsep.join([str(ROOT / "examples"), str(ROOT)]),
     )
+
+
+def test_the_demo_trains_on_the_fast_path():
+    output = example("digits")
     assert output.count("HDF5 fast path") == 2
     right, seen = map(int, re.search(r"\((\d+) of (\d+) rows\)", output).groups())
     assert seen == 360 and right / seen > 0.9
+
+
+def test_the_cost_of_the_chunk_shuffle_is_as_documented():
+    def accuracies(text):
+        return [float(mean) for mean in re.findall(r"\| (0\.\d{3}) \(", text)]
+
+    documented = accuracies((ROOT / "docs/hdf5.md").read_text())
+    assert len(documented) == 4
+    assert accuracies(example("sorted_by_class")) == pytest.approx(documented, abs=0.005)
+
+
+def test_the_notebook_prints_what_it_has_saved(capsys):
+    cells = json.loads((ROOT / "notebooks/tour.ipynb").read_text())["cells"]
+    code, names = [cell for cell in cells if cell["cell_type"] == "code"], {}
+    assert code
+    for cell in code:
+        exec("".join(cell["source"]), names)
+        assert capsys.readouterr().out == "".join(cell["outputs"][0]["text"])

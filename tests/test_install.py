@@ -13,7 +13,7 @@ USE = """
     home = pathlib.Path(ndbatch.__file__).parent
     with h5py.File("x.h5", "w") as file:
         file.create_dataset("x", data=np.arange(100), compression="gzip")
-    it = ndbatch.NDArrayIter(h5py.File("x.h5")["x"], batch_size=7, shuffle=True)
+    it = ndbatch.NDArrayIter(ndbatch.open_hdf5("x.h5", "x"), batch_size=7, shuffle=True)
     total = sum(batch.data[0][batch.mask].sum() for batch in it)
     print(home.parent.name, (home / "py.typed").exists(), "fast path" in it.explain(), total)
 """

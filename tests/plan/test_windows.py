@@ -80,3 +80,9 @@ def test_sparse_rows_come_whole_and_their_chunks_are_decoded_about_once(stored, 
     it = make(group, buffer_bytes=200_000)
     same(scipy.sparse.vstack([batch.data[0] for batch in it]), matrix.toarray()[it.idx])
     assert sorted(it.idx) == list(range(3000)) and 1200 <= len(decodes) <= 1.3 * 1200
+
+
+def test_the_order_is_the_same_on_every_numpy_version(table):
+    it = make(table)
+    it.set_epoch(2)
+    assert it.idx[[0, 1, 2, 10_000, -1]].tolist() == [16933, 17076, 8243, 8319, 14407]
