@@ -74,7 +74,10 @@ def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_byt
     # Handing a block to a thread costs more than gathering it, unless the user knows better.
     if threads and (pipeline.transform is not None or (num_workers and not slow)):
         ahead_bytes = buffer_bytes // (8 if plan.windows else 4) if slow else buffer_bytes
+    # The row pointers of sparse matrices on disk are in memory too, and can be many.
+    pointer_bytes = sum(s.pointers.nbytes for s in slow.values() if s.pointers is not None)
     room = buffer_bytes - ahead_bytes
+    room -= min(room // 2, max(0, pointer_bytes - _SCRATCH_BYTES // 4))
 
     kept, kept_bytes = _keep(slow, plan, room)
     staged = [source for name, source in slow.items() if name not in kept]

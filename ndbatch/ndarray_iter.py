@@ -227,8 +227,11 @@ class NDArrayIter:
         return explain(self._fields(), self._stream.current.epoch, self._open().budget)
 
     def close(self) -> None:
-        """End the threads, and let go of the buffers and the inputs. Files are left open."""
+        """End the threads, and let go of the buffers and the inputs. Your own files stay open."""
         self._stream.close()
+        for field in self._fields() if self._reader else ():
+            if field.source.opened is not None:
+                field.source.opened.close()
         self._reader = None
 
     def __enter__(self: _Self) -> _Self:

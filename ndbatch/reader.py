@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,7 @@ from ndbatch.sources import (
     fetch_staged,
     rows_that_fit,
 )
-from ndbatch.span import Span, SpanFailed
+from ndbatch.span import Span
 from ndbatch.workers import Call, Crew
 
 _SETTLING_BYTES = 4 * 2**20
@@ -86,12 +87,9 @@ class Reader:
         """Read one batch by itself, on this thread."""
         start = batch * epoch.plan.batch_size
         rows = epoch.rows(start, min(start + epoch.plan.batch_size, epoch.end))
-        span = Span(Crew(0), self._fetchers, epoch, start, rows)
-        try:
+        with closing(Crew(0)) as crew:
+            span = Span(crew, self._fetchers, epoch, start, rows)
             return self.pipeline.deliver(*span.prepare(self.pipeline, span.batches))[0]
-        except SpanFailed as failure:
-            error = failure.error
-        raise error
 
     def _pacing(self, blocks: Iterator[list[DataBatch]], began: float) -> Iterator[list[DataBatch]]:
         """Pass on a span's blocks, and note whether the loop mostly waited for them.
@@ -137,25 +135,13 @@ class Reader:
                     batches = pipeline.deliver(*prepared)
                 else:
                     batches = pipeline.deliver(*span.prepare(pipeline, block))
-            except SpanFailed as failure:
-                touched = -(-span.stop // span.epoch.plan.batch_size)
-                error = failure.error
-                suspects = range(block.start, touched) if failure.recurs else block[:1]
-            except Exception as failure:
-                error, suspects = failure, block
-            else:
-                yield batches
-                continue
-            crew.close()
-            yield from self._fail_in_place(span.epoch, suspects, error)
-
-    def _fail_in_place(
-        self, epoch: Epoch, suspects: range, error: BaseException
-    ) -> Iterator[list[DataBatch]]:
-        """Yield the batches before the one at fault, read singly, and then raise."""
-        for batch in suspects[:-1]:
-            yield [self.one(epoch, batch)]
-        raise error  # Even if the fault has passed: it is the user's to know of.
+            except Exception:
+                crew.close()
+                # Deliver the batches before the one at fault, by reading them singly.
+                for batch in span.suspects(block)[:-1]:
+                    yield [self.one(span.epoch, batch)]
+                raise  # Even if the fault has passed: it is the user's to know of.
+            yield batches
 
 
 def _size(pieces: list[Any]) -> int:

@@ -20,13 +20,6 @@ from ndbatch.sources import Fetcher
 from ndbatch.workers import Crew
 
 
-class SpanFailed(Exception):
-    """A read for many batches failed. If it `recurs`, reading them singly will show for which."""
-
-    def __init__(self, error: Exception, recurs: bool) -> None:
-        self.error, self.recurs = error, recurs
-
-
 @dataclass(frozen=True, slots=True)
 class Head:
     """The rows of a batch that the span before has read, and each field's values for them."""
@@ -74,10 +67,7 @@ class Span:
         """Return the arguments of `pipeline.deliver` for the batches in `block`."""
         low, high = block.start * self._size - self._start, block.stop * self._size - self._start
         if self._jobs.count:
-            try:
-                self._jobs.wait(int(self._needs.searchsorted(high)))
-            except Exception as error:
-                raise SpanFailed(error, self._fails_again()) from None
+            self._jobs.wait(self._jobs_for(block))
         rows, columns = self._take(slice(low if low > 0 else 0, high))
         if low < 0 and self._head is not None:
             rows = np.concatenate([self._head.rows, rows])
@@ -112,13 +102,19 @@ class Span:
         spare = self.stop % self._size
         return Head(*self._take(slice(-spare, None))) if spare else None
 
-    def _fails_again(self) -> bool:
+    def suspects(self, block: range) -> range:
+        """Return the batches, from the first of a block that failed, of which one is at fault."""
+        failed = min(self._failed, default=self._jobs.count)
+        if failed >= self._jobs_for(block):
+            return block
         try:
-            if self._failed:
-                self._failed[min(self._failed)]()
-        except Exception:
-            return True
-        return False
+            self._failed[failed]()
+        except Exception:  # The read serves the rest of the span, and so any of its batches.
+            return range(block.start, -(-self.stop // self._size))
+        return block[:1]  # The fault has passed, so no search would find it.
+
+    def _jobs_for(self, block: range) -> int:
+        return int(self._needs.searchsorted(block.stop * self._size - self._start))
 
     def _take(self, part: slice) -> tuple[Rows, list[Column]]:
         rows, columns = self._rows[part].copy(), []

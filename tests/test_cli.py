@@ -68,3 +68,16 @@ def test_every_real_file_can_be_inspected(capsys):
     for real in REAL:
         assert main(["inspect", str(real), "--time"]) == 0
         assert "measured:" in capsys.readouterr().out
+
+
+def test_odd_members_do_not_hide_the_rest(tmp_path, capsys):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file[b"caf\xe9"], file["loop"], file["half/codes"], file["z"] = (
+            [1],
+            h5py.SoftLink("/loop"),
+            [1],
+            [1],
+        )
+        file["half"].attrs["encoding-type"] = "categorical"
+    assert main(["inspect", str(tmp_path / "a.h5")]) == 0
+    assert sum("fast path" in text for text in entries(capsys).values()) == 3

@@ -7,7 +7,7 @@ import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,8 @@ class Source:
     thread_safe = True
     #: The most batches that are worth gathering from it at once.
     most_batches = 256
+    #: The files that the source itself opened, to be closed with the iterator.
+    opened: ExitStack | None = None
 
     @property
     def row_bytes(self) -> int:

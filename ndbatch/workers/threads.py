@@ -42,7 +42,7 @@ class Jobs:
         self._run = run
         self._started = 0
         self._finished = 0  # Every job below this number has succeeded.
-        self._outcomes: dict[int, BaseException | None] = {}
+        self._succeeded: set[int] = set()  # Those above it that have.
 
     def wait(self, count: int) -> None:
         """Return once the first `count` jobs have succeeded, or raise what one of them raised."""
@@ -50,10 +50,10 @@ class Jobs:
             with self._crew.lock:
                 if self._finished >= count:
                     return
-                if (error := self._outcomes.get(self._finished)) is not None:
-                    raise error
                 if self._crew.closed:
                     raise CancelledError
+                if (self, self._finished) in self._crew.errors:
+                    raise self._crew.errors[self, self._finished]
                 job = self.claim(count) if self._crew.wants_help() else None
                 if job is None:
                     self._crew.progress.wait()
@@ -76,11 +76,14 @@ class Jobs:
             raise
         self._record(job, None)
 
-    def _record(self, job: int, outcome: BaseException | None) -> None:
+    def _record(self, job: int, error: BaseException | None) -> None:
         with self._crew.lock:
-            self._outcomes[job] = outcome
-            while self._outcomes.get(self._finished, False) is None:
-                del self._outcomes[self._finished]
+            if error is None:
+                self._succeeded.add(job)
+            elif not self._crew.closed:
+                self._crew.errors[self, job] = error
+            while self._finished in self._succeeded:
+                self._succeeded.remove(self._finished)
                 self._finished += 1
             if self._finished == self.count:
                 del self._run  # It may hold a great deal of memory.
@@ -109,6 +112,9 @@ class Crew:
         self.lock = threading.RLock()
         self.progress = threading.Condition(self.lock)
         self.closed = False
+        # Kept here so that `close` can drop them: through its traceback, an error that stays
+        # would keep the inputs and their files alive until the next garbage collection.
+        self.errors: dict[tuple[Jobs, int], BaseException] = {}
         self._work = threading.Condition(self.lock)
         self._size = size
         self._pid = os.getpid()
@@ -143,6 +149,7 @@ class Crew:
             return  # After a fork the threads are gone, and one may have taken the lock along.
         with self.lock:
             self.closed = True
+            self.errors.clear()
             self._urgent.clear()
             self._ordinary.clear()
             self._work.notify_all()

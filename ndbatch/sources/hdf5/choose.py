@@ -6,17 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ndbatch.sources.base import Source, batch_axis
+from ndbatch.sources.csr import index_dtype
 from ndbatch.sources.hdf5 import allow, encodings
 from ndbatch.sources.hdf5.categorical import CategoricalSource
 from ndbatch.sources.hdf5.chunked import ChunkedSource
 from ndbatch.sources.hdf5.filters import Decoder, require_filters
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.hdf5.index import ASK_H5PY, locate_chunks
+from ndbatch.sources.hdf5.index import locate_chunks
 from ndbatch.sources.hdf5.library import LibrarySource
 from ndbatch.sources.hdf5.mapped import MappedChunks, MappedSource
 from ndbatch.sources.hdf5.sparse import MappedMatrix, StagedMatrix
+from ndbatch.sources.hdf5.tiles import grid
+from ndbatch.sources.hdf5.vetting import Vetting
 
 
 def recognises(value: object) -> bool:
@@ -51,7 +55,10 @@ def open_source(
     data, indices = (
         _dataset(title, _checked(title, hold(value[name])), "N") for name in ("data", "indices")
     )
-    pointers = _for_h5py(title, value["indptr"]).read(())
+    with _for_h5py(title, value["indptr"]).opened() as pointers:
+        # libhdf5 clips what does not fit, and the check of the pointers then refuses it.
+        narrow = index_dtype(data.shape[0] + 1) if pointers.dtype.kind in "iu" else pointers.dtype
+        pointers = pointers.astype(narrow)[()]
     matrix = StagedMatrix(
         f"{title}, {encodings.name(value)},", shape, layout, data, indices, pointers
     )
@@ -80,6 +87,9 @@ def _checked(title: str, handle: Handle) -> Handle:
 def _for_h5py(title: str, dataset: Any) -> Handle:
     handle = _checked(title, Handle(dataset))
     require_filters(handle)
+    if dataset.chunks:
+        with handle.opened():
+            Vetting(handle, 0).vet(dataset, np.arange(grid(dataset.shape, dataset.chunks)[0]))
     return handle
 
 
@@ -105,7 +115,7 @@ def _dataset(title: str, handle: Handle, layout: str) -> Source:
 
 def _chunked(handle: Handle, axis: int) -> Source:
     allow.plain_chunks(handle.dataset)
-    decoder = Decoder(handle.dataset)
+    decoder = Decoder(handle.dataset, handle.dataset.dtype.itemsize)
     try:
         allow.direct_reading(handle)
         index = locate_chunks(handle, decoder, axis)
@@ -114,7 +124,7 @@ def _chunked(handle: Handle, axis: int) -> Source:
             raise
         # h5py can still fetch the stored bytes. Decoding them here is faster, and checks them.
         return ChunkedSource(handle, axis, decoder, None, _reason(error))
-    if decoder.filtered or (index.offsets == ASK_H5PY).any():
+    if decoder.filtered or (index.sizes != decoder.chunk_bytes).any():
         return ChunkedSource(handle, axis, decoder, index)
     return MappedChunks(handle, axis, index.offsets)
 

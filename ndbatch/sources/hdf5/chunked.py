@@ -13,7 +13,7 @@ from ndbatch.sources.base import JOB_BYTES, Request, SlowSource, rows_first
 from ndbatch.sources.hdf5 import codecs
 from ndbatch.sources.hdf5.filters import Decoder, load_plugins
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.hdf5.index import ASK_H5PY, ChunkIndex, read_chunks
+from ndbatch.sources.hdf5.index import ASK_H5PY, ChunkIndex, read_chunks, stored_raw
 from ndbatch.sources.hdf5.tiles import Tile, grid, row_runs, tiles
 
 # Below this size a chunk costs more in Python than in decoding, and threads fight for the GIL.
@@ -37,7 +37,7 @@ class ChunkedSource(SlowSource):
     ) -> None:
         dataset = handle.dataset
         self._handle, self._axis, self._decoder, self._index = handle, axis, decoder, index
-        self._stored_shape, self._stored_chunk = dataset.shape, dataset.chunks
+        self._stored_chunk = dataset.chunks
         self.shape, self.dtype = rows_first(dataset.shape, axis), dataset.dtype
         chunk = rows_first(dataset.chunks, axis)
         self.chunk_rows, self.unit_rows, self._trailing = chunk[0], chunk[0], chunk[1:]
@@ -116,10 +116,7 @@ class ChunkedSource(SlowSource):
                 chunks += self._decoder.decode([chunk], mask)
             except ValueError as error:
                 self.check()
-                raise OSError(
-                    f"Cannot read {self._handle}: the chunk at {self._corner(bands, tile, number)} "
-                    f"is damaged ({error}). Restore the file, or leave those rows out with rows=."
-                ) from None
+                raise self._handle.damaged(self._corner(bands, tile, number), error) from None
         return chunks
 
     def _from_file(self, bands: Rows, tile: Tile) -> tuple[list[bytes | None], list[int]]:
@@ -138,9 +135,8 @@ class ChunkedSource(SlowSource):
             for number in range(len(bands) * math.prod(tile.counts)):
                 corner = self._corner(bands, tile, number)
                 mask, stored = dataset.id.read_direct_chunk(corner)
-                ends = map(int.__add__, corner, self._stored_chunk)
-                edge = any(map(int.__gt__, ends, self._stored_shape))
-                chunks.append(None if edge and len(stored) == self._decoder.chunk_bytes else stored)
+                raw = stored_raw(dataset, corner, len(stored), self._decoder)
+                chunks.append(None if raw else stored)
                 masks.append(mask)
         return chunks, masks
 

@@ -20,7 +20,7 @@ def name(item: Any) -> str:
 
 def members(group: Any) -> str:
     """List a group's keys for errors."""
-    keys = sorted(group)
+    keys = sorted(group, key=str)  # A name that is not UTF-8 comes as bytes.
     return f"{keys[:_LISTED]}" + (f" and {len(keys) - _LISTED} more" if keys[_LISTED:] else "")
 
 
@@ -28,15 +28,31 @@ def categorical(item: Any) -> tuple[Any, Any] | None:
     """Return the datasets of a categorical's codes and names, if `item` is one."""
     if not isinstance(item, h5py.Group) or _text(item, "encoding-type") != "categorical":
         return None
+    if "codes" not in item or "categories" not in item:
+        return None
     names = item["categories"]
     # pandas' newer strings are written as a group of values and a mask.
     return item["codes"], names["values"] if isinstance(names, h5py.Group) else names
 
 
+def old_categories(dataset: Any) -> list[Any] | None:
+    """Return the names that AnnData 0.7 links to from a plain dataset of codes, if it is one."""
+    link = dataset.attrs.get("categories") if "categories" in dataset.attrs else None
+    return dataset.file[link][()].tolist() if isinstance(link, h5py.Reference) else None
+
+
+def member(group: Any, key: str | bytes) -> Any:
+    """Return `group[key]`, or None if there is none or its link leads nowhere."""
+    try:
+        return group[key]
+    except (KeyError, OSError, RuntimeError):
+        return None
+
+
 def is_matrix(item: Any) -> bool:
     """Say whether `item` is a group with the three datasets of a compressed sparse matrix."""
     return isinstance(item, h5py.Group) and all(
-        isinstance(item.get(key), h5py.Dataset) for key in _MATRIX
+        isinstance(member(item, key), h5py.Dataset) for key in _MATRIX
     )
 
 

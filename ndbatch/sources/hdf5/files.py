@@ -6,7 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from ndbatch.sources.base import Source
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.categorical import CategoricalSource
 from ndbatch.sources.hdf5.choose import open_source
-from ndbatch.sources.hdf5.handle import changed, reopening, stamp
+from ndbatch.sources.hdf5.handle import absolute, changed, reopening, stamp
 from ndbatch.sources.joined import JoinedSource
 
 # An input holds this many files open, and opens the others for each read.
@@ -50,20 +50,26 @@ class Files:
                 "another. Use a layout with N first."
             )
         parts = []
-        for place, (path, seen) in enumerate(zip(self.paths, self._stamps, strict=True)):
-            if not os.path.exists(path) or stamp(os.stat(path)) != seen:
-                raise changed(f"{self.key!r} of {path!r}")
-            file = open_file(path)
-            if place < _HELD_FILES:  # It closes when the source is dropped.
-                parts.append(open_source(title, file[self.key], layout, joined=joined))
-            else:
+        with ExitStack() as held:
+            for place, (path, seen) in enumerate(zip(self.paths, self._stamps, strict=True)):
+                if not os.path.exists(path) or stamp(os.stat(path)) != seen:
+                    raise changed(f"{self.key!r} of {path!r}")
+                file = open_file(path)
+                if place < _HELD_FILES:
+                    held.callback(file.close)
+                    parts.append(open_source(title, file[self.key], layout, joined=joined))
+                    continue
                 with reopening(file) as hold:
                     parts.append(open_source(title, file[self.key], layout, hold=hold, joined=True))
-        if not joined or not len(self):
-            return parts[0]
-        if categoricals := [part for part in parts if isinstance(part, CategoricalSource)]:
-            return CategoricalSource.join(categoricals)
-        return JoinedSource([part for part in parts if part.shape[0]])
+            source = _join(parts) if joined and len(self) else parts[0]
+            source.opened = held.pop_all()  # The files also close if the source is dropped.
+        return source
+
+
+def _join(parts: list[Source]) -> Source:
+    if categoricals := [part for part in parts if isinstance(part, CategoricalSource)]:
+        return CategoricalSource.join(categoricals)
+    return JoinedSource([part for part in parts if part.shape[0]])
 
 
 def open_hdf5(path_or_paths_or_glob: Any, key: str) -> Files:
@@ -108,6 +114,8 @@ def open_file(path: str) -> Any:
                 reason = "It is not an HDF5 file"
         if isinstance(error, BlockingIOError):
             reason = "Another process has it open for writing"
+        if "locking flag" in reason:
+            reason = "This process has it open with other locking. Close it, or pass its dataset"
         raise type(error)(f"Cannot open {path!r}. {reason}.") from None
 
 
@@ -115,7 +123,7 @@ def find(file: Any, key: str) -> Any:
     """Return `file[key]`, or raise an error that lists the keys that exist."""
     group = file
     for part in filter(None, key.split("/")):
-        item = group.get(part) if isinstance(group, h5py.Group) else None
+        item = encodings.member(group, part) if isinstance(group, h5py.Group) else None
         if item is None:
             group = group if isinstance(group, h5py.Group) else group.parent
             raise KeyError(
@@ -139,7 +147,7 @@ def _paths(given: Any) -> list[str]:
         raise TypeError(f"open_hdf5() got {given!r}. Pass a path, a list of paths or a glob.")
     if not paths:
         raise FileNotFoundError(f"open_hdf5() found no file in {given!r}. Check the path or glob.")
-    return list(map(os.path.abspath, paths))
+    return list(map(absolute, paths))
 
 
 def _natural(path: str) -> tuple[list[Any], str]:
@@ -153,7 +161,12 @@ def _form(item: Any) -> tuple[str, tuple[int, ...], DType]:
         return "categorical", categorical[0].shape, np.dtype(np.int64)
     if isinstance(item, h5py.Group):
         return "sparse", encodings.matrix_shape("The key", item), native(item["data"].dtype)
-    if not item.shape:
-        raise ValueError(f"The {encodings.name(item)} is a scalar, so it has no rows to batch.")
+    if not getattr(item, "shape", None):
+        raise ValueError(
+            f"{item.name!r} of {item.file.filename!r} is a scalar or a type, so it has no rows. "
+            "Name a dataset with at least one axis."
+        )
+    if (names := encodings.old_categories(item)) is not None:
+        return f"codes for {names}", item.shape, item.dtype  # Other names would mislabel rows.
     dtype = np.dtype(object) if h5py.check_string_dtype(item.dtype.base) else item.dtype.base
     return "dense", (*item.shape, *item.dtype.shape), dtype

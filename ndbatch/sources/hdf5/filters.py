@@ -72,11 +72,11 @@ class Decoder:
     A shuffle filter that comes first is left to the caller, who may need only a few of the rows.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, element_bytes: int) -> None:
         filters = filters_of(dataset)
         self.filtered = bool(filters)
         self.name = " + ".join(entry.name for entry in filters) or "unfiltered"
-        self.chunk_bytes: int = math.prod(dataset.chunks) * dataset.dtype.itemsize
+        self.chunk_bytes: int = math.prod(dataset.chunks) * element_bytes
         #: The number of byte planes that a decoded chunk is laid out in.
         self.planes = 1
         # Each step with its bit in a chunk's mask, which is set if the filter was skipped.
@@ -92,13 +92,13 @@ class Decoder:
             elif entry.code != _SHUFFLE:
                 self._steps.insert(0, (bit, partial(_decompressor(entry), size)))
                 compressed = True
-            elif place or entry.values != (dataset.dtype.itemsize,):
+            elif place or entry.values != (element_bytes,):
                 require(len(entry.values) == 1 and entry.values[0], "its shuffle filter is odd")
                 self._steps.insert(
                     0, (bit, partial(_each, partial(codecs.unshuffled, entry.values[0])))
                 )
             else:
-                self.planes = dataset.dtype.itemsize
+                self.planes = element_bytes
 
     def decode(self, chunks: list[Any], mask: int = 0) -> list[Any]:
         """Return the exact bytes of chunks that share a filter mask, or raise ValueError."""

@@ -40,7 +40,7 @@ class Handle:
         if self.driver == "sec2" and os.name == "posix" and self.lasting:
             self._target = file.id.get_vfd_handle()
         elif self.driver == "stdio" or not self.lasting:
-            self._target = os.path.abspath(file.filename)
+            self._target = absolute(file.filename)
         self._stat = self._stat_now()
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Handle:
         return self._stat.st_size if self._stat else 0
 
     def check(self) -> None:
-        """Raise if the file has been closed or cut short.
+        """Raise if the file has been closed, cut short or rewritten.
 
         Another process's `h5py.File(path, "w")` fails on the lock, but has emptied the file by
         then. A map of it would die of SIGBUS, and h5py would return zeros.
@@ -68,6 +68,18 @@ class Handle:
                     f"Cannot read {self}: the file has shrunk from {self.file_size} to "
                     f"{now.st_size} bytes. Restore it, and do not write to it while it is read."
                 )
+            if self.read_only and stamp(now) != stamp(self._stat):
+                raise OSError(
+                    f"Cannot read {self}: the file has been written to since the iterator was "
+                    "built. Open it again, and build a new iterator."
+                )
+
+    def damaged(self, corner: tuple[int, ...], fault: Exception) -> OSError:
+        """Return the error for a chunk that does not decode."""
+        return OSError(
+            f"Cannot read {self}: the chunk at {corner} is damaged ({fault}). Restore the file, "
+            "or leave those rows out with rows=."
+        )
 
     @contextmanager
     def descriptor(self) -> Iterator[int]:
@@ -171,6 +183,11 @@ def reopening(file: Any) -> Iterator[Callable[[Any], Handle]]:
         yield hold
     for handle in handles:
         del handle.dataset  # h5py walks over all its objects, dead ones too, at every close.
+
+
+def absolute(path: str) -> str:
+    """Return an absolute path. `abspath` would misread a ".." that follows a symbolic link."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def stamp(stat: os.stat_result) -> tuple[int, int]:

@@ -41,18 +41,20 @@ def locate_chunks(handle: Handle, decoder: Decoder, axis: int) -> ChunkIndex:
     dataset = handle.dataset
     shape, chunk = np.array(dataset.shape), np.array(dataset.chunks)
     counts = grid(dataset.shape, dataset.chunks)
-    listed = _listing(dataset)
+    listed = listing(dataset)
     allow.require(len(listed), "it has never been written")
     allow.require(math.prod(counts) <= 4 * len(listed) + 2**20, "most of it was never written")
     masks, starts, lengths = listed[:, :3].T
     corners = listed[:, 3:]
+    whole = decoder.filtered or (lengths == decoder.chunk_bytes).all()
+    allow.require(whole, "one of its chunks has the wrong length")
     starts += _address_base(handle, listed[starts.argmin()])
-    usable = lengths == decoder.chunk_bytes
-    if decoder.filtered:
-        # With DONT_FILTER_PARTIAL_CHUNKS, edge chunks are stored raw and the mask says nothing.
-        usable = ~(usable & (corners + chunk > shape).any(1))
-    usable &= (corners < shape).all(1) & (lengths < 2**31)
-    usable &= (starts >= 0) & (starts + lengths <= handle.file_size)
+    usable = (corners < shape).all(1)
+    if decoder.filtered:  # See `stored_raw`.
+        usable &= (lengths != decoder.chunk_bytes) | (corners + chunk <= shape).all(1)
+    # A chunk that cannot be where the index says is read as empty, and so fails as damaged.
+    impossible = (lengths >= 2**31) | (starts < 0) | (starts + lengths > handle.file_size)
+    starts[impossible] = lengths[impossible] = 0
     places = tuple((corners[usable] // chunk).T)
 
     def table(values: Rows, blank: int, dtype: type) -> Array:
@@ -84,7 +86,14 @@ def read_chunks(descriptor: int, offsets: list[int], sizes: list[int]) -> list[A
     return chunks
 
 
-def _listing(dataset: Any) -> Rows:
+def stored_raw(dataset: Any, corner: tuple[int, ...], size: int, decoder: Decoder) -> bool:
+    """Say whether a chunk may be unfiltered though its mask is 0: DONT_FILTER_PARTIAL_CHUNKS."""
+    if size != decoder.chunk_bytes:
+        return False
+    return any(map(int.__gt__, map(int.__add__, corner, dataset.chunks), dataset.shape))
+
+
+def listing(dataset: Any) -> Rows:
     """Return a line for each stored chunk: filter mask, address, size, then its corner."""
     numbers = array.array("q")
     dataset.id.chunk_iter(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from contextlib import suppress
 from typing import Any
 
 import h5py
@@ -13,6 +14,7 @@ from ndbatch.arrays import Array, Rows
 from ndbatch.sources.base import JOB_BYTES, Request, SlowSource, rows_first, runs_of
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.tiles import tiles
+from ndbatch.sources.hdf5.vetting import Vetting
 
 # Reading this much more costs about as much as one more call of h5py.
 _SLAB_BYTES = 2**16
@@ -34,6 +36,8 @@ class LibrarySource(SlowSource):
         self.shape = rows_first((*dataset.shape, *dataset.dtype.shape), axis)
         self.dtype = np.dtype(object) if self._strings else dataset.dtype.base
         trailing = self.shape[1 : dataset.ndim]
+        self._vetting = Vetting(handle, axis)
+        self.unit_rows = dataset.chunks[axis] if dataset.chunks else 1
         self._row_bytes = super().row_bytes + self._object_bytes(trailing)
         slab_rows = max(1, _SLAB_BYTES // max(1, self._row_bytes))
         chunk = rows_first(dataset.chunks, axis) if dataset.chunks else (slab_rows, *trailing)
@@ -56,6 +60,7 @@ class LibrarySource(SlowSource):
 
     def read(self, request: Request, store: Array) -> None:
         with self._handle.opened() as dataset:
+            self._vetting.vet(dataset, request.units)
             # One slice serves each run of neighbouring units.
             for low, high in runs_of(request.units - np.arange(len(request.units))):
                 part = request.part(low, high)
@@ -73,6 +78,7 @@ class LibrarySource(SlowSource):
         length = self.unit_rows
         values = np.zeros(len(units) * length, self.dtype)
         with self._handle.opened() as dataset:
+            self._vetting.vet(dataset, units)
             for low, high in runs_of(units - np.arange(len(units))):
                 slab = dataset[units[low] * length : (units[high - 1] + 1) * length]
                 values[low * length :][: len(slab)] = slab
@@ -95,8 +101,11 @@ class LibrarySource(SlowSource):
             return 0
         whole = tuple(slice(0, length) for length in trailing)
         rows = range(0, self.shape[0], -(-self.shape[0] // _SAMPLED_ROWS))
-        with self._handle.opened() as dataset:
-            sample = [self._plain(self._slab(dataset, row, row + 1, whole)) for row in rows]
+        sample = []
+        for row in rows:
+            with suppress(OSError), self._handle.opened() as dataset:  # Its batch will say so.
+                self._vetting.vet(dataset, np.array([row // self.unit_rows]))
+                sample.append(self._plain(self._slab(dataset, row, row + 1, whole)))
         return sum(sys.getsizeof(item) for row in sample for item in row.flat) // len(rows)
 
 

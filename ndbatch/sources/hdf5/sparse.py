@@ -21,7 +21,7 @@ _MOST_UNIT_ROWS = 2**16
 class StagedMatrix(SlowSource):
     """A matrix whose stored values and their columns are the one-axis sources given."""
 
-    pointers: Rows
+    pointers: Array
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class StagedMatrix(SlowSource):
             )
         sparse.check_pointers(title, pointers, shape[0], min(data.shape[0], indices.shape[0]))
         self._title, self._arrays = title, (data, indices)
-        self.shape, self.dtype, self.pointers = shape, native(data.dtype), pointers.astype(np.int64)
+        self.shape, self.dtype, self.pointers = shape, native(data.dtype), pointers
         self.mapped = all(isinstance(array, DirectSource) for array in self._arrays)
         self.stable = all(getattr(array, "stable", True) for array in self._arrays)
         self.useful_threads = max(array.useful_threads for array in self._arrays)
@@ -52,7 +52,9 @@ class StagedMatrix(SlowSource):
         chunk = max(array.chunk_rows or 0 for array in self._arrays)
         self.chunk_rows = max(1.0, chunk * shape[0] / stored) if chunk else None
         self._unit_values = min(stored, int(_CHUNKS_IN_UNIT * chunk) or _UNCHUNKED_UNIT_VALUES)
-        starts = np.searchsorted(self.pointers, np.arange(0, stored, self._unit_values))
+        starts = np.searchsorted(
+            self.pointers, np.arange(0, stored, self._unit_values, dtype=pointers.dtype)
+        )
         # Empty rows cost row numbers too, so a unit has a bound on its rows.
         also = np.append(np.arange(0, shape[0], _MOST_UNIT_ROWS), shape[0])
         self.unit_edges = np.union1d(starts.clip(0, shape[0]), also)
@@ -80,7 +82,7 @@ class StagedMatrix(SlowSource):
         """Return the values and the checked columns of `rows`, end to end."""
         starts, stops = self.pointers.take(rows), self.pointers[1:].take(rows)
         filled = stops > starts
-        starts, stops = starts[filled], stops[filled]
+        starts, stops = starts[filled].astype(np.int64), stops[filled].astype(np.int64)
         values, indices = (_runs(array, starts, stops) for array in self._arrays)
         sparse.check_indices(self._title, indices, self.shape[1])
         return values, indices

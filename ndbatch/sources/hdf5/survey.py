@@ -35,7 +35,7 @@ def survey(path: str, key: str = "/") -> Iterator[Entry]:
                 yield Entry(key, item, [_storage(item)])
             elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
                 seen.add(item)
-                members = [(name, item.get(name)) for name in sorted(item)]
+                members = [(name, encodings.member(item, name)) for name in sorted(item, key=str)]
                 if encodings.is_matrix(item) or encodings.categorical(item):
                     parts = [(name, part) for name, part in members if name in encodings.PARTS]
                     lines = [f"{n}: {_storage(p)}" for n, p in parts if isinstance(p, h5py.Dataset)]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import zlib
 
 import h5py
@@ -158,3 +159,32 @@ def test_the_file_is_left_open_unwritten_and_unlocked(stored, storage):
     dataset.file.close()
     h5py.File(path, "w").close()
     same(batch.data[0], X[batch.index])
+
+
+@pytest.mark.parametrize("length", [40, 10**6])
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("compression", ["gzip", None])
+@pytest.mark.parametrize("dtype", ["S8", "(1,)i4", "i8", h5py.string_dtype()])
+def test_a_chunk_of_the_wrong_length_never_reaches_libhdf5(
+    stored, dtype, compression, mode, length
+):
+    def write(file):
+        made = file.create_dataset("x", (3000,), dtype, chunks=(1000,), compression=compression)
+        chunk = bytes(length)
+        made.id.write_direct_chunk((1000,), zlib.compress(chunk) if compression else chunk)
+
+    dataset = stored(write, reopen={"mode": mode})
+    it = NDArrayIter(dataset, batch_size=1000)
+    it.next()
+    with pytest.raises(OSError, match=names(dataset) + r".*chunk at \(1000,\)"):
+        it.next()
+
+
+@every_path
+def test_a_file_rewritten_in_place_is_an_error(stored, storage):
+    dataset, larger = stored(X, **storage), stored(np.zeros((50_000, 16), np.float32))
+    it = NDArrayIter(dataset, None, 500, buffer_bytes=0)
+    it.next()
+    shutil.copyfile(larger.file.filename, dataset.file.filename)
+    with pytest.raises(OSError, match=names(dataset) + ".*written to"):
+        check_rest(it)

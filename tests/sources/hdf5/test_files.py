@@ -1,7 +1,9 @@
 """`open_hdf5`."""
 
+import gc
 import os
 import pickle
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -175,3 +177,44 @@ def test_mistakes_are_named(tmp_path):
             open_hdf5(paths, key)
     with pytest.raises(ValueError, match="joins files along axis 0"):
         NDArrayIter(open_hdf5([good, good], "g/x"), layout="TN")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_file_can_be_repaired_after_a_read_error(tmp_path, workers):
+    path = tmp_path / "a.h5"
+    with h5py.File(path, "w") as file:
+        made = file.create_dataset("x", data=X, chunks=(10, 4), compression="gzip")
+        made.id.write_direct_chunk((50, 0), b"junk")
+    with (
+        pytest.raises(OSError, match="damaged") as kept,
+        NDArrayIter(open_hdf5(path, "x"), batch_size=10, num_workers=workers) as it,
+    ):
+        list(it)
+    h5py.File(path, "r+").close()  # With the error still in hand.
+    assert str(path) in str(kept.value)
+    gc.disable()
+    try:
+        with suppress(OSError):
+            list(NDArrayIter(open_hdf5(path, "x"), batch_size=10, num_workers=workers))
+        h5py.File(path, "r+").close()
+    finally:
+        gc.enable()
+
+
+def test_a_path_through_a_symbolic_link_means_what_it_does_to_the_system(tmp_path, monkeypatch):
+    (tmp_path / "real/sub").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/sub")
+    shards(tmp_path / "real", 1)
+    monkeypatch.chdir(tmp_path)
+    assert check(NDArrayIter(open_hdf5("link/../part0.h5", "g/x"))) == 3
+
+
+def test_old_codes_with_different_names_are_not_joined(tmp_path):
+    for number, names in enumerate([[b"a", b"b"], [b"b", b"c"]]):
+        with h5py.File(tmp_path / f"{number}.h5ad", "w") as file:
+            file.update(codes=[0, 1], names=names, type=np.dtype("f4"))
+            file["codes"].attrs["categories"] = file["names"].ref
+    with pytest.raises(ValueError, match=r"codes for \[b'b', b'c'\].*1.h5ad"):
+        open_hdf5(tmp_path / "*.h5ad", "codes")
+    with pytest.raises(ValueError, match="scalar or a type"):
+        open_hdf5(tmp_path / "*.h5ad", "type")
