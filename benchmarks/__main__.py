@@ -47,7 +47,7 @@ def _report(name: str, options: argparse.Namespace) -> bool:
         work = work if options.rounds is None else replace(work, rounds=options.rounds)
         disk = work.on_disk if sys.platform == "linux" else None
         chill = partial(files.drop_pages, disk.path) if disk and options.cold else None
-        result, extras, fits = race.run(work, chill), "| | ", True
+        result, extras, fits = race.run(work, chill), " |  | ", True
         if disk:
             seconds = files.inflate_seconds(disk)
             share = f"{result.ours * seconds / work.rows:.0%}" if seconds else ""

@@ -125,7 +125,7 @@ class _Hdf5:
                 rows,
                 _ours(file["x"], options, at.cold),
                 partial(self.peer, file["x"], self.size),
-                rounds=5,
+                rounds=15 if self.peer is _scan else 5,
                 peer_sample=self.peer_batches and (self.peer_batches, self.size),
                 on_disk=OnDisk(path, "x", options),
             )

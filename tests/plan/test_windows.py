@@ -13,7 +13,7 @@ CHUNKS, BUFFER = 401, X.nbytes // 4
 
 @pytest.fixture
 def table(stored):
-    return stored(X, chunks=(50, 32), compression=1)
+    return stored(X, chunks=(50, 32), compression=1, shuffle=True)
 
 
 def make(source, label=None, size=64, tail="keep", **options):

@@ -83,9 +83,17 @@ class ChunkedSource(SlowSource):
         chunks = self._decode(request.units, self._tiles[0])
         plain = self._unshuffled(chunks) if self._decoder.planes > 1 else chunks
         del chunks
+        memory = store.reshape(-1).view(np.uint8).data
+        if (
+            isinstance(plain, np.ndarray)
+            and (request.stops - request.starts == self.unit_rows).all()
+        ):
+            # One call, without the GIL, into a view that has a chunk's room starting at every slot.
+            shape = (len(store) - self.unit_rows + 1, plain.shape[1])
+            np.ndarray(shape, np.uint8, memory, strides=(self.row_bytes, 1))[request.starts] = plain
+            return
         skipped = request.rows(request.starts) - request.units * self.unit_rows
         places = np.stack([request.starts, request.stops, skipped], 1) * self.row_bytes
-        memory = store.reshape(-1).view(np.uint8).data
         for chunk, (start, stop, skip) in zip(plain, places.tolist(), strict=True):
             memory[start:stop] = memoryview(chunk)[skip : skip + stop - start]
 
