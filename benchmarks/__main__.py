@@ -46,6 +46,8 @@ def _report(name: str, options: argparse.Namespace) -> bool:
     ):
         work = work if options.rounds is None else replace(work, rounds=options.rounds)
         disk = work.on_disk if sys.platform == "linux" else None
+        if disk:
+            os.sync()  # Or the system writes the new file out during the first round.
         chill = partial(files.drop_pages, disk.path) if disk and options.cold else None
         result, extras, fits = race.run(work, chill), " |  | ", True
         if disk:
