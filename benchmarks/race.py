@@ -34,7 +34,7 @@ class Race:
     ours: Epochs
     peer: Epochs
     rounds: int
-    #: A peer that needs minutes for an epoch is timed on this many batches of this many rows.
+    #: A very slow peer is timed on this many batches of this many rows.
     peer_sample: tuple[int, int] | None = None
     on_disk: OnDisk | None = None
 

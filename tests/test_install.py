@@ -27,7 +27,11 @@ def run(*command):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_iterates_an_hdf5_file(route, tmp_path, monkeypatch):
     project = tmp_path / "project"
-    shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT,
+        project,
+        ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__"),
+    )
     monkeypatch.chdir(project)
     if route == "wheel":
         run(sys.executable, "-m", "build")  # The wheel is built from the source distribution.

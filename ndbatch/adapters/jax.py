@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.sparse import BCSR
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from ndbatch.adapters.base import Adapter, Form
 from ndbatch.arrays import Array, Column, DType, Rows, is_number, native
@@ -27,8 +27,10 @@ class JaxAdapter(Adapter):
 
     def __init__(self, device: Any) -> None:
         if isinstance(device, jax.Device):
-            device = SingleDeviceSharding(device)
-        if not isinstance(device, NamedSharding | SingleDeviceSharding | None):
+            # JAX's name for a sharding on one device differs between versions.
+            device = jax.device_put(np.zeros(0, np.int8), device).sharding
+        single = isinstance(device, Sharding) and len(device.device_set) == 1
+        if not (single or isinstance(device, NamedSharding | None)):
             raise TypeError(
                 f"device={device!r} means nothing to backend='jax'. Pass a jax.Device, such as "
                 "jax.devices()[0], or a NamedSharding."

@@ -81,8 +81,11 @@ def test_64_bit_values_are_kept_when_jax_has_them():
 
 
 def test_turning_64_bit_types_off_later_is_an_error_not_a_wrap():
-    with jax.enable_x64(True):
+    jax.config.update("jax_enable_x64", True)
+    try:
         it = NDArrayIter(np.array([2**40]), backend="jax")
+    finally:
+        jax.config.update("jax_enable_x64", False)
     with pytest.raises(RuntimeError, match="jax_enable_x64"):
         it.next()
 
