@@ -88,9 +88,14 @@ def pointers_for(lengths: Array) -> Rows:
 
 def stored_bound(pointers: Array, batch_rows: int) -> int:
     """Return a count of stored values that a batch exceeds rarely or never."""
-    lengths = np.diff(pointers)
-    certain = batch_rows * int(lengths.max())
-    likely = math.ceil(batch_rows * lengths.mean() + 6 * lengths.std() * math.sqrt(batch_rows))
+    rows, longest, squares = len(pointers) - 1, 0, 0.0
+    for start in range(0, rows, 2**16):  # In pieces, since a matrix on disk can be very tall.
+        lengths = np.diff(pointers[start : start + 2**16 + 1]).astype(np.float64)
+        longest, squares = max(longest, int(lengths.max())), squares + float((lengths**2).sum())
+    mean = int(pointers[-1]) / rows
+    deviation = math.sqrt(max(0.0, squares / rows - mean**2))
+    certain = batch_rows * longest
+    likely = math.ceil(batch_rows * mean + 6 * deviation * math.sqrt(batch_rows))
     return max(1, certain if certain <= 2 * likely else likely)
 
 

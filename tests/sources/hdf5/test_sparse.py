@@ -163,3 +163,13 @@ def test_a_matrix_larger_than_the_buffer_is_never_loaded_whole(stored, storage):
             b.data[0].nnz for b in NDArrayIter(group, None, 50, True, buffer_bytes=8 * 10**6)
         )
     assert total == matrix.nnz and peak[0] < matrix.nnz * 8 / 2
+
+
+def test_a_tall_matrix_costs_four_bytes_a_row_to_open(stored):
+    rows = 3_000_000
+    matrix = scipy.sparse.csr_matrix(np.ones((rows, 1), np.float32))
+    matrix.indptr = matrix.indptr.astype(np.int64)
+    group = stored(lambda file: write_csr(file, "x", matrix, compression=1))
+    with traced_peak() as peak:
+        assert NDArrayIter(group, buffer_bytes=10**6).num_data == rows
+    assert peak[0] < 6 * rows
