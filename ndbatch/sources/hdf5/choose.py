@@ -14,7 +14,7 @@ from ndbatch.sources.hdf5 import allow, encodings
 from ndbatch.sources.hdf5.categorical import CategoricalSource
 from ndbatch.sources.hdf5.chunked import ChunkedSource
 from ndbatch.sources.hdf5.filters import Decoder, require_filters
-from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle
 from ndbatch.sources.hdf5.index import locate_chunks
 from ndbatch.sources.hdf5.library import LibrarySource
 from ndbatch.sources.hdf5.mapped import MappedChunks, MappedSource
@@ -40,7 +40,13 @@ def open_source(
 
     `hold` is how its datasets are held, and `joined` says that it will be one part of many.
     """
-    value = _unwrapped(value)
+    with H5PY_LOCK:  # Another iterator's threads may be inside libhdf5.
+        return _source(title, _unwrapped(value), layout, hold, joined)
+
+
+def _source(
+    title: str, value: Any, layout: str, hold: Callable[[Any], Handle], joined: bool
+) -> Source:
     if not value.id.valid:
         raise ValueError(
             f"{title} is in an HDF5 file that has been closed. Keep the file open for as long as "

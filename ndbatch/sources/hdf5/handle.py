@@ -11,12 +11,17 @@ import h5py
 
 from ndbatch.sources.hdf5.encodings import name
 
+#: h5py's re-entrant lock around libhdf5, which is not thread-safe. Some of h5py's low-level calls,
+#: such as `read_direct_chunk`, do not take it themselves.
+H5PY_LOCK = h5py._objects.phil
+
 if hasattr(os, "register_at_fork"):
     # A child forked while one of our threads is inside h5py would inherit its lock, taken for
-    # good. Newer versions of h5py guard against that themselves; the lock is re-entrant.
-    _lock = h5py._objects.phil
+    # good. Newer versions of h5py guard against that themselves.
     os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        before=H5PY_LOCK.acquire,
+        after_in_parent=H5PY_LOCK.release,
+        after_in_child=H5PY_LOCK.release,
     )
 
 
@@ -98,10 +103,10 @@ class Handle:
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        """Lend the h5py dataset, and check that the file was sound before and after."""
+        """Lend the dataset under h5py's lock, and check the file before and after."""
         self.check()
         try:
-            with self._dataset() as dataset:
+            with H5PY_LOCK, self._dataset() as dataset:
                 if not self.read_only and any(map(int.__lt__, dataset.shape, self._shape)):
                     raise OSError(
                         f"it has shrunk to shape {dataset.shape}. Build a new iterator after "

@@ -253,3 +253,11 @@ def test_optional_codecs_are_used_if_they_are_there(stored, blocked, says):
     """
     output = python(code, stored(X, **hdf5plugin.Zstd()).file.filename, *blocked)
     assert re.search(says, output) and (len(blocked) == 2 or output.split()[-1] == str(X.sum()))
+
+
+def test_many_threads_can_fetch_chunks_through_h5py(stored):
+    x = np.random.default_rng(0).integers(0, 9, (3000, 4096), np.uint8)
+    dataset = stored(x, None, {"mode": "r+"}, chunks=(2, 4096), compression=1)
+    it = NDArrayIter(dataset, None, 500, True, num_workers=8)
+    for batch in it.repeat(10):
+        assert np.array_equal(batch.data[0], x[batch.index])
