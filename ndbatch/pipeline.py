@@ -6,6 +6,7 @@ The steps, in order: `dense`, `dtype`, `transform`, the backend's dtypes, cuttin
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -105,11 +106,11 @@ class Pipeline:
     def _accept(self, shapes: list[tuple[int, ...]], sparse: list[bool]) -> Schema:
         forms = []
         for field, shape, is_sparse in zip(self.fields, shapes, sparse, strict=True):
-            source, stored = field.source, 1
+            source, bound = field.source, None
             if is_sparse and source.pointers is not None:
-                stored = stored_bound(source.pointers, self._plan.batch_rows)
+                bound = partial(stored_bound, source.pointers, self._plan.batch_rows)
             axis = batch_axis(field.title, shape, self._layout)
-            forms.append(Form(field.title, shape, axis, is_sparse, stored))
+            forms.append(Form(field.title, shape, axis, is_sparse, bound))
         self._adapter.accept(forms)
         layout = self._layout
         return Schema(

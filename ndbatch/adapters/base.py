@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,9 @@ class Form:
     shape: tuple[int, ...]
     axis: int
     sparse: bool
-    #: If sparse: a count of stored values that a batch exceeds rarely or never.
-    stored: int = 1
+    #: If it is sparse as read and as delivered: works out, by a pass over every row's length, a
+    #: count of stored values that a batch exceeds rarely or never.
+    stored_bound: Callable[[], int] | None
 
 
 class Adapter:

@@ -56,7 +56,7 @@ class JaxAdapter(Adapter):
         return held
 
     def accept(self, forms: Sequence[Form]) -> None:
-        self._stored = [form.stored for form in forms]
+        self._stored = [form.stored_bound() if form.stored_bound else 1 for form in forms]
         for form in forms:
             if form.sparse and self._index_dtype == np.int32 and form.shape[1] > _INT32_MAX:
                 raise _too_wide(f"{form.title} has {form.shape[1]} columns")

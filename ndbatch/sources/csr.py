@@ -79,6 +79,12 @@ def index_dtype(*counts: int) -> DType:
     return np.dtype(np.int32 if max(counts) < 2**31 else np.int64)
 
 
+def row_lengths(pointers: Array, rows: Rows) -> Array:
+    """Return the number of stored values in each of `rows`."""
+    lengths: Array = pointers[1:].take(rows) - pointers.take(rows)
+    return lengths
+
+
 def pointers_for(lengths: Array) -> Rows:
     """Return where rows of these lengths start when laid end to end, and where they end."""
     pointers = np.zeros(len(lengths) + 1, np.int64)
@@ -109,7 +115,7 @@ def _take(matrix: Column, rows: Rows, canonical: bool) -> Column:
 def _gather(matrix: Column, rows: Rows) -> Column:
     """Return `matrix[rows]` by the routine behind it, without checks that take half its time."""
     pointers = matrix.indptr
-    ends = pointers_for(pointers[1:].take(rows) - pointers.take(rows))
+    ends = pointers_for(row_lengths(pointers, rows))
     if ends[-1] >= 2**31:  # Repeated rows can outgrow the index type.
         return matrix[rows]
     data, indices = np.empty(ends[-1], matrix.data.dtype), np.empty(ends[-1], pointers.dtype)

@@ -16,7 +16,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, Column, Rows, ranges
 from ndbatch.sources.base import JOB_BYTES, DirectSource, Request, SlowSource, Source, allocate
-from ndbatch.sources.csr import SparseStore, pointers_for
+from ndbatch.sources.csr import SparseStore, pointers_for, row_lengths
 
 _JOB_UNITS = 2**15
 
@@ -79,7 +79,7 @@ def rows_that_fit(source: Source, rows: Rows, room: int) -> int:
     """Return how many of `rows`, from the first, fit in the memory of `room` average rows."""
     if source.pointers is None:
         return len(rows)
-    lengths = source.pointers[1:].take(rows) - source.pointers.take(rows)
+    lengths = row_lengths(source.pointers, rows)
     # A little over the average is let pass, or chance alone would often cost one more span.
     most = 1.03 * room * int(source.pointers[-1]) / source.shape[0]
     return int(np.searchsorted(np.cumsum(lengths), most, "right"))

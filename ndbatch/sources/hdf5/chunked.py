@@ -82,7 +82,6 @@ class ChunkedSource(SlowSource):
         """Serve runs of rows from chunks that hold whole rows, with one copy for each."""
         chunks = self._decode(request.units, self._tiles[0])
         plain = self._unshuffled(chunks) if self._decoder.planes > 1 else chunks
-        del chunks
         memory = store.reshape(-1).view(np.uint8).data
         if (
             isinstance(plain, np.ndarray)

@@ -113,8 +113,7 @@ class MappedMatrix(DirectSource):
 
     def take(self, rows: Rows) -> Column:
         values, indices = self._matrix.stored(rows)
-        pointers = self._matrix.pointers
-        pointers = sparse.pointers_for(pointers[1:].take(rows) - pointers.take(rows))
+        pointers = sparse.pointers_for(sparse.row_lengths(self._matrix.pointers, rows))
         index_dtype = sparse.index_dtype(len(values), self.shape[1])
         taken = csr(
             scipy.sparse.csr_matrix,
