@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -56,8 +57,10 @@ class Jobs:
                     raise self._crew.errors[self, self._finished]
                 job = self.claim(count) if self._crew.wants_help() else None
                 if job is None:
-                    self._crew.progress.wait()
-            if job is not None:
+                    progress = self._crew.watch()
+            if job is None:
+                progress.get()
+            else:
                 self.execute(job)
 
     def claim(self, count: int) -> int | None:
@@ -87,7 +90,7 @@ class Jobs:
                 self._finished += 1
             if self._finished == self.count:
                 del self._run  # It may hold a great deal of memory.
-            self._crew.progress.notify_all()
+            self._crew.wake()
 
 
 class Call(Generic[T]):
@@ -110,7 +113,7 @@ class Crew:
     def __init__(self, size: int) -> None:
         # Re-entrant, because the garbage collector can call `close` on a thread that holds it.
         self.lock = threading.RLock()
-        self.progress = threading.Condition(self.lock)
+        self._watchers: list[SimpleQueue[None]] = []
         self.closed = False
         # Kept here so that `close` can drop them: through its traceback, an error that stays
         # would keep the inputs and their files alive until the next garbage collection.
@@ -132,12 +135,27 @@ class Crew:
                     self._work.notify(count)
                     for _ in range(min(count, self._size - len(self._threads))):
                         self._threads.append(threading.Thread(target=self._serve, name="ndbatch"))
-                        self._threads[-1].start()
+                        _start(self._threads[-1])
         return jobs
 
     def call(self, function: Callable[[], T], *, urgent: bool = False) -> Call[T]:
         """Queue one function."""
         return Call(self, function, urgent)
+
+    def watch(self) -> SimpleQueue[None]:
+        """Return a queue that gets an item at the next `wake`. The lock must be held.
+
+        Not a `Condition`: Ctrl-C inside its `wait` can leave the lock released, and then
+        surfaces as a RuntimeError.
+        """
+        self._watchers.append(watcher := SimpleQueue[None]())
+        return watcher
+
+    def wake(self) -> None:
+        """Have those who wait look again. The lock must be held."""
+        while self._watchers:
+            self._watchers[-1].put(None)  # Before it is dropped, in case of Ctrl-C in between.
+            self._watchers.pop()
 
     def wants_help(self) -> bool:
         """Say whether the calling thread should run a job that it waits for."""
@@ -153,7 +171,7 @@ class Crew:
             self._urgent.clear()
             self._ordinary.clear()
             self._work.notify_all()
-            self.progress.notify_all()
+            self.wake()
             threads = list(self._threads)
         if threading.current_thread() not in threads:
             deadline = time.monotonic() + _JOIN_SECONDS
@@ -176,7 +194,7 @@ class Crew:
                     if (claimed := self._claim()) is not None:
                         break
                     self._threads.remove(threading.current_thread())
-                    self.progress.notify_all()
+                    self.wake()
                     return False
         with suppress(BaseException):  # It was recorded, and is raised in whoever waits.
             claimed[0].execute(claimed[1])
@@ -191,3 +209,12 @@ class Crew:
                     return queue[0], job
                 queue.popleft()
         return None
+
+
+def _start(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:  # It waits on a `Condition`: see `Crew.watch`.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 
@@ -43,8 +44,9 @@ def test_closing_drops_the_jobs_not_yet_started():
 
     def run(job):
         started.set()
-        with crew.progress:
-            crew.progress.wait_for(lambda: crew.closed, 30)
+        deadline = time.monotonic() + 30
+        while not crew.closed and time.monotonic() < deadline:
+            time.sleep(0.001)
         done.append(job)
 
     crew.start(run, 1000)
