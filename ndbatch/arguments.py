@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,38 @@ def layout(value: Any) -> str:
             f"layout={value!r} does not name one batch axis. "
             "Pass a string with exactly one N, such as 'NCHW' or 'TN'."
         )
+    return value
+
+
+def seconds(name: str, value: Any) -> float | None:
+    """Return `value` if it is a positive number of seconds, and None for no limit."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError(f"{name}={value!r} is not a positive number. Pass seconds, or None.")
+    return float(value) if float(value) < threading.TIMEOUT_MAX else None
+
+
+def buckets(value: Any) -> list[int]:
+    """Return the lengths in `value`, in ascending order."""
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes):
+        raise TypeError(f"buckets={value!r} is not a list. Pass lengths such as [16, 32, 64].")
+    widths = {integer(f"buckets[{place}]", width, 1) for place, width in enumerate(value)}
+    if not widths:
+        raise ValueError("buckets is empty. Pass lengths such as [16, 32, 64], or None.")
+    return sorted(widths)
+
+
+def exclusive(given: dict[str, bool]) -> None:
+    """Refuse more than one of the arguments that are `given`."""
+    if len(names := [name for name, is_given in given.items() if is_given]) > 1:
+        raise ValueError(f"{' and '.join(names)} cannot be combined. Use one of them.")
+
+
+def function(name: str, value: Any, form: str) -> Any:
+    """Return `value` if it can be called."""
+    if not callable(value):
+        raise TypeError(f"{name}={value!r} is not callable. Pass {form}.")
     return value
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = "np.dtype[Any]"
 Rows: TypeAlias = NDArray[np.int64]
-#: Some rows of one input: a numpy array, or a scipy CSR matrix (scipy ships no types).
+#: Some rows of one input: a numpy array, a CSR matrix (scipy ships no types) or `RaggedRows`.
 Column: TypeAlias = Any
 
 _EXTRA_FLOATS = ("bfloat16", "float8_")

@@ -61,8 +61,9 @@ class Schema:
     data_count: int
 
 
-#: The schema, the rows of some batches, the batch size, and the way into the backend.
-Origin = tuple[Schema, Rows, int, Callable[[Array], Any]]
+#: The schema, the rows of some batches, their lengths in each ragged input, the batch size, and
+#: the way into the backend.
+Origin = tuple[Schema, Rows, dict[str, Array], int, Callable[[Array], Any]]
 
 
 class DataBatch:
@@ -114,7 +115,7 @@ class DataBatch:
     @cached_property
     def index(self) -> Any:
         """The source row at each position."""
-        return self._origin and self._origin[3](self._rows(self._origin))
+        return self._origin and self._origin[4](self._share(self._origin[1]))
 
     @cached_property
     def mask(self) -> Any:
@@ -123,13 +124,15 @@ class DataBatch:
             layout = self._schema.layouts[0] if self._schema.layouts else None
             size = np.shape(self.data[0])[max(0, DataDesc.get_batch_axis(layout))]
             return np.arange(size) < size - self.pad
-        size = len(self._rows(self._origin))
-        return self._origin[3](np.arange(size) < size - self.pad)
+        size = len(self._share(self._origin[1]))
+        return self._origin[4](np.arange(size) < size - self.pad)
 
     @cached_property
     def lengths(self) -> dict[str, Any]:
         """The unpadded row lengths by name, for those inputs whose rows differ in length."""
-        return {}
+        if (origin := self._origin) is None:
+            return {}
+        return {name: origin[4](self._share(each)) for name, each in origin[2].items()}
 
     @cached_property
     def provide_data(self) -> list[Any] | None:
@@ -182,7 +185,7 @@ class DataBatch:
     def __getstate__(self) -> dict[str, Any]:
         if self._origin is None:
             return vars(self)
-        worked_out = {"index": self.index, "mask": self.mask, "_schema": self._schema}
+        worked_out = {name: getattr(self, name) for name in ("index", "mask", "lengths", "_schema")}
         return {**vars(self), **worked_out, "_origin": None}
 
     @cached_property
@@ -194,9 +197,10 @@ class DataBatch:
         layouts = tuple(getattr(desc, "layout", None) for desc in descs)
         return Schema(tuple(desc[0] for desc in descs), layouts, len(self.data))
 
-    def _rows(self, origin: Origin) -> Rows:
-        _, rows, batch_size, _ = origin
-        return rows[self._place * batch_size : (self._place + 1) * batch_size]
+    def _share(self, by_row: Array) -> Array:
+        assert self._origin is not None
+        size = self._origin[3]
+        return by_row[self._place * size : (self._place + 1) * size]
 
     def _describe(self, arrays: list[Any], part: slice) -> list[Any] | None:
         names, layouts = self._schema.names[part], self._schema.layouts[part]

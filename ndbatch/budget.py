@@ -10,7 +10,7 @@ from pathlib import Path
 from ndbatch.cutting import PINNED_BYTES
 from ndbatch.fields import Field
 from ndbatch.pipeline import Pipeline
-from ndbatch.plan import Plan, divide
+from ndbatch.plan import Plan, chunks_of
 from ndbatch.sources import SlowSource, Source
 from ndbatch.workers import usable_cores
 
@@ -50,12 +50,14 @@ def with_windows(plan: Plan, fields: list[Field], buffer_bytes: int) -> Plan:
     """
     leader = next((f.source for f in fields if f.role == "data" and f.source.chunk_rows), None)
     row_bytes = sum(field.source.row_bytes for field in fields)
-    if leader is None or plan.size * row_bytes <= buffer_bytes:
+    if leader is None:
         return plan
+    chunks = chunks_of(plan.selection, leader.edges())
+    if plan.parts == 1 and plan.size * row_bytes <= buffer_bytes:
+        return replace(plan, chunks=chunks)
     # The rest of the buffer is for labels that are kept, and for batches that are transformed.
     rows = buffer_bytes * 3 // 4 // _span_row_bytes(2, row_bytes, [leader.unit_rows] * len(fields))
-    selection, windows = divide(plan.selection, leader.edges(), rows)
-    return replace(plan, selection=selection, windows=windows)
+    return replace(plan, chunks=chunks, windows=chunks.windows(rows, plan.parts))
 
 
 def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_bytes: int) -> Budget:
@@ -152,13 +154,14 @@ def decodes(source: Source, plan: Plan, span_batches: int) -> float:
     """Estimate how often an epoch decodes a chunk of a staged source, or 0 if it has none."""
     if not source.chunk_rows:
         return 0.0
-    if not plan.shuffle and isinstance(plan.selection.rows, range):
+    if not (plan.random or plan.buckets or plan.sampled) and isinstance(plan.selection.rows, range):
         return 1.0
     # A chunk is decoded in each span that one of its rows falls in.
-    window = plan.size // (plan.windows.count if plan.windows else 1)
+    window = max(1, plan.size // plan.parts // (plan.windows.each if plan.windows else 1))
     spans = -(-window // (span_batches * plan.batch_size))
     extent = len(plan.selection.extent())
-    rows = max(1.0, min(source.chunk_rows, extent) * plan.size / extent)
+    share = plan.size / (1 if plan.windows else plan.parts)
+    rows = max(1.0, min(source.chunk_rows, extent) * share / extent)
     return float(spans * (1 - (1 - 1 / spans) ** rows))
 
 

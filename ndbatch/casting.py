@@ -67,6 +67,45 @@ def cast(title: str, column: Column, target: DType, remedy: str) -> Column:
     raise OverflowError(f"{title} has the value {lost}, which {target} cannot hold. {remedy}")
 
 
+def filler(argument: str, value: Any, dtype: DType | None) -> Array:
+    """Return the user's padding value, as `dtype` if that is known, which must hold it."""
+    given = np.asarray(value)
+    if given.ndim or not is_number(given.dtype):
+        raise TypeError(f"{argument}={value!r} is not a number. Pass one such as 0.")
+    if dtype is None:
+        return given
+    with np.errstate(all="ignore"):
+        held: Array = (given if dtype.kind == "c" else given.real).astype(dtype)
+    rounds = dtype.kind not in "biu" and np.isfinite(held) == np.isfinite(given)
+    if (given.imag and dtype.kind != "c") or not (rounds or held.item() == given.item()):
+        raise ValueError(
+            f"{argument}={value!r} cannot be held by the dtype {dtype} of the values that it "
+            "pads. Choose another, or give the values a dtype that holds it."
+        )
+    return held
+
+
+def joined(title: str, arrays: list[Array]) -> Array:
+    """Return the arrays end to end in their common dtype, which must not round an integer."""
+    result: Array = np.concatenate(arrays)
+    integers = all(array.dtype.kind in "biu" for array in arrays)  # As uint64 and int64 are.
+    for array in arrays if result.dtype.kind in "fc" else ():
+        if integers or not holds_integers(result.dtype, array):
+            raise ValueError(
+                f"{title} mixes dtypes, and {result.dtype} would round its {array.dtype} values. "
+                "Give them all the dtype that you mean."
+            )
+    return result
+
+
+def holds_integers(dtype: DType, values: Array) -> bool:
+    """Say whether promoting `values` to `dtype` would round none that is an integer."""
+    if values.dtype.kind not in "iu" or dtype.kind not in "fc":
+        return True
+    with np.errstate(invalid="ignore"):
+        return bool((values.astype(dtype).real.astype(values.dtype) == values).all())
+
+
 def _outside(values: Array, limits: np.iinfo[Any]) -> Any:
     """Return a value that is not within `limits` once its fraction is dropped, if there is one."""
     if values.dtype.kind not in "iufO":

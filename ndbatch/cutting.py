@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Column, csr
+from ndbatch.sources import RaggedRows
 
 #: The most memory that a kept batch may pin beside its own.
 PINNED_BYTES = 10**6
@@ -34,6 +35,8 @@ def join(head: Column, rest: Column) -> Column:
     """Return the rows of `head` and then those of `rest`."""
     if isinstance(head, np.ndarray):
         return np.concatenate([head, rest], dtype=head.dtype)
+    if isinstance(head, RaggedRows):
+        return head.join(rest)
     values = np.concatenate([head.data, rest.data])
     indices = np.concatenate([head.indices, rest.indices])
     pointers = np.concatenate([head.indptr[:-1], rest.indptr + head.indptr[-1]])

@@ -17,8 +17,14 @@ def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:
     """Say how each field is read."""
     plan = epoch.plan
     order = f"shuffled with seed {plan.seed}" if plan.shuffle else "in order"
+    if plan.weights:
+        order = f"drawn by weight with seed {plan.seed}"
     if plan.windows:
-        order += f" in {plan.windows.count} windows of chunks"
+        order += f" in {plan.windows.each} windows of chunks"
+    if plan.buckets:
+        order += f" by buckets {plan.buckets.widths.tolist()}"
+    if plan.parts > 1:
+        order += f", part {plan.part} of {plan.parts}"
     lines = [
         f"{plan.size} rows in {epoch.batches} batches of {plan.batch_size}, {order}, "
         f"tail {plan.tail!r}, {budget.threads} worker thread{'' if budget.threads == 1 else 's'}"
@@ -34,9 +40,9 @@ def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:
 
 def advice(fields: list[Field], plan: Plan, budget: Budget) -> Iterator[str]:
     """Yield the warning, if any, that the user should have about this shuffle."""
-    if plan.windows:
-        mixed = plan.windows.chunks / plan.windows.count
-        if plan.windows.count > 1 and mixed < _FEW_CHUNKS:
+    if plan.chunks and plan.windows:
+        mixed = plan.chunks.count / plan.windows.each
+        if plan.windows.each > 1 and mixed < _FEW_CHUNKS:
             yield (
                 f"shuffle='chunks' mixes the rows of only about {mixed:.0f} chunks at a time, so "
                 "batches will follow the order of the file. Raise buffer_bytes, or "
@@ -48,11 +54,12 @@ def advice(fields: list[Field], plan: Plan, budget: Budget) -> Iterator[str]:
         for f in fields
         if budget.stages(f)
     ]
-    if plan.shuffle and costs and max(costs)[0] > _MANY_DECODES:
+    if plan.random and costs and max(costs)[0] > _MANY_DECODES:
         times, title = max(costs)
+        other = ', or use shuffle="chunks", which decodes each once'
         yield (
             f"An exact shuffle decodes each chunk of {title} about {times:.0f} times an epoch. "
-            'Raise buffer_bytes, or use shuffle="chunks", which decodes each once.'
+            f"Raise buffer_bytes{'' if plan.weights or plan.buckets else other}."
         )
 
 

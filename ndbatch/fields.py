@@ -11,7 +11,8 @@ import numpy as np
 
 from ndbatch.arrays import DType, scipy_holds
 from ndbatch.casting import parse_dtype, same_dtype
-from ndbatch.sources import Source, batch_axis, is_scalar, open_source
+from ndbatch.plan import Buckets, Selection, bucket_rows
+from ndbatch.sources import Source, batch_axis, is_scalar, open_source, row_lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Field:
     dtype: DType
     #: Whether its batches are sparse, which those of a sparse source are without `dense=True`.
     sparse: bool
+    #: If it is ragged: the most that its batches are padded to.
+    width: int | None = None
 
     @property
     def title(self) -> str:
@@ -36,7 +39,7 @@ class Field:
     @property
     def as_stored(self) -> bool:
         """Whether `dense` and `dtype` leave its rows as they are read."""
-        densified = self.source.pointers is not None and not self.sparse
+        densified = self.source.sparse and not self.sparse
         return not densified and same_dtype(self.dtype, self.source.dtype)
 
     @property
@@ -45,11 +48,13 @@ class Field:
         if self.sparse:
             return self.source.row_bytes * -(-self.dtype.itemsize // self.source.dtype.itemsize)
         itemsize = max(self.dtype.itemsize, self.source.dtype.itemsize)
-        return max(self.source.row_bytes, math.prod(self.source.shape[1:]) * itemsize)
+        return max(self.source.row_bytes, math.prod(self.batch_shape(1)) * itemsize)
 
     def batch_shape(self, rows: int) -> tuple[int, ...]:
         """Return the shape of a batch of `rows` rows."""
         rest = self.source.shape[1:]
+        if self.width is not None:
+            rest = (self.width, *rest[1:])
         return (*rest[: self.axis], rows, *rest[self.axis :])
 
 
@@ -61,7 +66,7 @@ def open_fields(
     for name, value in _named(role, inputs, default_name).items():
         source = open_source(f"{role} {name!r}", value, layout)
         axis = batch_axis(f"{role} {name!r}", source.shape, layout)
-        sparse = source.pointers is not None and not dense
+        sparse = source.sparse and not dense
         fields.append(Field(role, name, value, source, axis, source.dtype, sparse))
     return _with_dtypes(fields, "dtype" if role == "data" else "label_dtype", dtype)
 
@@ -87,6 +92,20 @@ def common_length(fields: list[Field]) -> int:
     if not length:
         raise ValueError(f"{first.title} has no rows. Pass at least one.")
     return length
+
+
+def with_buckets(
+    fields: list[Field], selection: Selection, widths: list[int] | None
+) -> tuple[list[Field], Buckets | None]:
+    """Return the fields with the widths of the ragged ones, and the rows' buckets if asked for."""
+    lengths = {
+        field.title: row_lengths(field.source.pointers, selection.rows)
+        for field in fields
+        if field.source.ragged and field.source.pointers is not None
+    }
+    buckets = None if widths is None else bucket_rows(widths, selection, lengths)
+    widest = {title: widths[-1] if widths else int(each.max()) for title, each in lengths.items()}
+    return [replace(field, width=widest.get(field.title)) for field in fields], buckets
 
 
 def _named(role: str, inputs: Any, default_name: str) -> dict[str, Any]:

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any, cast
 
 from ndbatch import arguments
 from ndbatch.adapters import open_adapter
-from ndbatch.arrays import Rows
 from ndbatch.batch import DataBatch, DataDesc
-from ndbatch.budget import allocate, with_windows
 from ndbatch.explain import advice, explain
-from ndbatch.fields import Field, common_length, open_fields
-from ndbatch.pipeline import Pipeline, Transform
-from ndbatch.plan import TAILS, Plan, select
-from ndbatch.reader import Reader
-from ndbatch.stream import Cursor, Stream, closed_error
+from ndbatch.fields import Field, common_length, open_fields, with_buckets
+from ndbatch.loader import Loader
+from ndbatch.pipeline import Transform
+from ndbatch.plan import TAILS, Plan, select, weigh
+from ndbatch.reader import BUFFER_BYTES, Reader, Reading
+from ndbatch.stream import Stream
 
-_Self = TypeVar("_Self", bound="NDArrayIter")
 
-
-class NDArrayIter:
+class NDArrayIter(Loader[DataBatch]):
     """Mini-batches from arrays, sparse matrices and HDF5 datasets. Each `for` is one epoch.
 
     >>> it = NDArrayIter([10, 11, 12, 13, 14], batch_size=2)
@@ -31,7 +28,7 @@ class NDArrayIter:
     Args:
         data: One input, a list of inputs or a dict of them by name.
         label: The same, or `None`.
-        batch_size: The rows in a batch.
+        batch_size: The rows in a batch, for each part.
         shuffle: True for a new uniform order in every epoch. "chunks" to shuffle storage chunks,
             and then the rows in each window of them that fits the buffer.
         last_batch_handle: What becomes of rows that do not fill a batch: "pad" fills it from the
@@ -48,8 +45,13 @@ class NDArrayIter:
         label_dtype: The same for `label`.
         dense: Whether sparse inputs are delivered as dense arrays.
         rows: Iterate over these rows only: integers, a boolean mask or a slice.
+        weights: One number for each iterated row. Each epoch then draws its rows by weight, with
+            replacement.
+        buckets: Lengths to pad ragged rows to. Rows of like length are batched together.
         transform: `fn(arrays, rng) -> arrays`, run on each batch's dict of numpy or scipy arrays,
             after `dense` and `dtype` and before the backend, possibly on several threads.
+        num_parts: How many processes share each epoch, or "auto" to ask torch or JAX.
+        part_index: Which of them this is, from 0.
         num_workers: Threads that decode and transform ahead. `None` chooses from the inputs.
         buffer_bytes: The memory that reading ahead and caching may hold.
     """
@@ -72,9 +74,13 @@ class NDArrayIter:
         label_dtype: Any = None,
         dense: bool = False,
         rows: Any = None,
+        weights: Any = None,
+        buckets: Iterable[int] | None = None,
         transform: Transform | None = None,
+        num_parts: int | str = 1,
+        part_index: int = 0,
         num_workers: int | None = None,
-        buffer_bytes: int = 512 * 2**20,
+        buffer_bytes: int = BUFFER_BYTES,
     ) -> None:
         batch_size = arguments.integer("batch_size", batch_size, 1)
         shuffle = arguments.shuffle(shuffle)
@@ -84,34 +90,41 @@ class NDArrayIter:
         buffer_bytes = arguments.integer("buffer_bytes", buffer_bytes, 0)
         if num_workers is not None:
             num_workers = arguments.integer("num_workers", num_workers, 0)
-        transformed = transform is not None
-        if transformed and not callable(transform):
-            raise TypeError(
-                f"transform={transform!r} is not callable. Pass fn(arrays, rng) -> arrays."
-            )
+        if transform is not None:
+            arguments.function("transform", transform, "fn(arrays, rng) -> arrays")
+        widths = None if buckets is None else arguments.buckets(buckets)
+        weighted, bucketed = weights is not None, buckets is not None
+        arguments.exclusive(
+            {"weights": weighted, "buckets": bucketed, "shuffle='chunks'": shuffle == "chunks"}
+        )
+        arguments.exclusive(
+            {"buckets": bucketed, "last_batch_handle='roll_over'": tail == "roll_over"}
+        )
         adapter = open_adapter(backend, device)
 
-        fields = open_fields("data", data, data_name, layout, dtype, dense)
-        fields += open_fields("label", label, label_name, layout, label_dtype, dense)
+        fields = self._open_fields("data", data, data_name, layout, dtype, dense)
+        fields += self._open_fields("label", label, label_name, layout, label_dtype, dense)
         selection = select(rows, common_length(fields))
-        seed = arguments.seed(seed, needed=bool(shuffle) or transformed)
-        plan = Plan(selection, batch_size, tail, bool(shuffle), seed)
-        self._plan = plan = (
-            with_windows(plan, fields, buffer_bytes) if shuffle == "chunks" else plan
+        fields, by_length = with_buckets(fields, selection, widths)
+        plan = Plan(
+            selection,
+            batch_size,
+            tail,
+            shuffle,
+            arguments.seed(seed, needed=bool(shuffle) or weighted or transform is not None),
+            weights=weigh(weights, len(selection)) if weighted else None,
+            buckets=by_length,
         )
-        pipeline = Pipeline(fields, layout, plan, transform, adapter)
-        reader = Reader(pipeline, plan, allocate(pipeline, plan, num_workers, buffer_bytes))
-        for warning in advice(fields, plan, reader.budget):
-            warnings.warn(warning, stacklevel=2)
-        self._reader: Reader | None = reader
-        self._stream = Stream(plan, reader)
-        self._descs = pipeline.descs
+        self._reading: Reading | None = Reading(
+            fields, layout, transform, adapter, num_workers, buffer_bytes
+        )
         self._data_count = sum(field.role == "data" for field in fields)
         inputs = (f"{f.name}={f.batch_shape(f.source.shape[0])} {f.source.dtype}" for f in fields)
         self._summary = (
             f"{', '.join(inputs)}, num_data={plan.size}, batch_size={batch_size}, "
             f"shuffle={shuffle!r}, last_batch_handle={tail!r}, backend={backend!r}"
         )
+        super().__init__(plan, seed is not None, num_parts, part_index)
 
     @property
     def provide_data(self) -> list[DataDesc]:
@@ -144,59 +157,14 @@ class NDArrayIter:
 
     @property
     def batch_size(self) -> int:
-        """The rows in a batch."""
-        return self._plan.batch_size
+        """The rows in a batch of this part."""
+        return self._whole.batch_size
 
     @property
-    def num_data(self) -> int:
-        """The number of rows iterated."""
-        return self._plan.size
-
-    @property
-    def epoch(self) -> int:
-        """The number of the current epoch, from 0."""
-        return self._stream.current.epoch.number
-
-    @property
-    def idx(self) -> Rows:
-        """The current epoch's source rows in delivery order, with carried rows but no filler."""
-        epoch = self._stream.current.epoch
-        return epoch.rows(0, epoch.real_rows)
-
-    def __len__(self) -> int:
-        """The batches in the epoch that a loop is in, or else in the one that it would run."""
-        return len(self._stream)
-
-    def __iter__(self) -> Iterator[DataBatch]:
-        return Cursor(self._stream)
-
-    def repeat(self, epochs: int | None = None) -> Iterator[DataBatch]:
-        """Return one loop over `epochs` epochs, or over epochs without end."""
-        epochs = None if epochs is None else arguments.integer("epochs", epochs, 0)
-        return Cursor(self._stream, epochs)
-
-    def next(self) -> DataBatch:
-        """Take the next batch. At the end, raise StopIteration until the next epoch is started."""
-        return self._stream.take()
-
-    def __next__(self) -> DataBatch:
-        return self.next()
-
-    def peek(self) -> DataBatch:
-        """Return a copy of what `next()` would, without taking it."""
-        return self._stream.peek()
-
-    def reset(self) -> None:
-        """Start the next epoch, if a batch of this one has been taken."""
-        self._stream.reset()
-
-    def hard_reset(self) -> None:
-        """As `reset()`, and drop any rows that were rolled over."""
-        self._stream.hard_reset()
-
-    def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`, as an unbroken run would have had it."""
-        self._stream.set_epoch(arguments.integer("epoch", epoch, 0))
+    def default_bucket_key(self) -> int | None:
+        """The largest of the `buckets`, which the descriptors are for, or `None`."""
+        buckets = self._whole.buckets
+        return int(buckets.widths[-1]) if buckets else None
 
     def iter_next(self) -> bool:
         """Take the next batch for `getdata()` and its kin. Return whether there was one."""
@@ -224,42 +192,44 @@ class NDArrayIter:
 
     def explain(self) -> str:
         """Return, for people to read, how each input is read and why."""
-        return explain(self._fields(), self._stream.current.epoch, self._open().budget)
+        return explain(self._fields(), self._stream.current.epoch, _reader(self._stream).budget)
 
     def close(self) -> None:
         """End the threads, and let go of the buffers and the inputs. Your own files stay open."""
-        self._stream.close()
-        for field in self._fields() if self._reader else ():
-            if field.source.opened is not None:
-                field.source.opened.close()
-        self._reader = None
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        super().close()
+        self._reading = None
 
     def __repr__(self) -> str:
-        state = "closed" if self._reader is None else f"epoch={self.epoch}"
-        return f"<{type(self).__name__} {self._summary}, {state}>"
+        return self._repr(self._summary)
 
-    def _open(self) -> Reader:
-        if self._reader is None:
-            raise closed_error()
-        return self._reader
+    _open_fields = staticmethod(open_fields)
+
+    def _open(self, plan: Plan) -> tuple[Plan, Reader]:
+        assert self._reading is not None
+        plan, reader = self._reading.open(plan)
+        for warning in advice(self._reading.fields, plan, reader.budget):
+            warnings.warn(warning, stacklevel=5)
+        self._descs = reader.pipeline.descs
+        return plan, reader
 
     def _fields(self) -> list[Field]:
-        return self._open().pipeline.fields
+        return _reader(self._current).pipeline.fields
 
     def _described(self) -> list[DataDesc]:
+        stream = self._stream
         if self._descs is None:
-            batch = self._open().one(self._stream.current.epoch, 0)
+            epoch = stream.current.epoch
+            batch = _reader(stream).one(epoch.plan.epoch(epoch.number), 0, widest=True)
             self._descs = [*(batch.provide_data or []), *(batch.provide_label or [])]
         return self._descs
 
     def _last_taken(self) -> DataBatch:
-        self._open()
-        if (batch := self._stream.current.last_taken) is None:
+        _reader(self._current)
+        if (batch := self._current.current.last_taken) is None:
             raise RuntimeError("No batch of this epoch has been taken. Call iter_next() first.")
         return batch
+
+
+def _reader(stream: Stream[DataBatch]) -> Reader:
+    """Return the stream's reader, or raise if it is closed."""
+    return cast(Reader, stream.source)

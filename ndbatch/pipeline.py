@@ -1,6 +1,6 @@
 """From the rows that were read to the batches that are delivered.
 
-The steps, in order: `dense`, `dtype`, `transform`, the backend's dtypes, cutting, the backend.
+In order: padding, `dense`, `dtype`, `transform`, the backend's dtypes, cutting, the backend.
 """
 
 from __future__ import annotations
@@ -12,19 +12,20 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ndbatch.adapters import Adapter, Form
-from ndbatch.arrays import Column, Rows, scipy_holds, unmasked
+from ndbatch.adapters import NARROWED, Adapter, Form
+from ndbatch.arrays import Column, DType, Rows, scipy_holds, unmasked
 from ndbatch.batch import DataBatch, DataDesc, Schema
 from ndbatch.casting import cast, same_dtype
 from ndbatch.cutting import cut
 from ndbatch.fields import Field
-from ndbatch.plan import Plan, transform_rng
-from ndbatch.sources import batch_axis, stored_bound
+from ndbatch.plan import Epoch, Plan, transform_rng
+from ndbatch.sources import batch_axis, row_lengths, stored_bound
 
 Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+#: The arguments of `Pipeline.deliver`.
+Prepared = tuple[list[Any], Rows, Epoch, range]
 
 _ASKED = "Ask for a wider type with dtype= or label_dtype=."
-_NARROWED = "Call jax.config.update('jax_enable_x64', True) first."
 
 
 class Pipeline:
@@ -49,12 +50,21 @@ class Pipeline:
         self._schema: Schema | None = None
         # The axis counts and sparseness of the transform's last output, which `_schema` is for.
         self._form: list[tuple[int, bool]] = []
-        last = plan.size % plan.batch_size if plan.tail == "keep" else 0
-        adapter.accept_rows({plan.batch_rows, last} - {0}, plan.selection.extent()[-1])
+        self._ragged = {
+            field.name: field.source.pointers
+            for field in fields
+            if field.source.ragged and field.source.pointers is not None
+        }
+        adapter.accept_rows(plan.batch_sizes, plan.selection.extent()[-1])
+        if self._ragged and adapter.joins_parts and not plan.buckets:
+            raise ValueError(
+                f"Each process would pad {next(iter(self._ragged))!r} to a length of its own, and "
+                "device= joins their batches into one array. Add buckets=."
+            )
         #: The descriptors, which with a transform are not known before it has run.
         self.descs: list[DataDesc] | None = None
         if transform is None:
-            dtypes = [adapter.dtype(field.title, field.dtype) for field in fields]
+            self._dtypes = dtypes = [adapter.dtype(field.title, field.dtype) for field in fields]
             self._axes = [field.axis for field in fields]
             self._sizes = [plan.batch_size] * len(fields)
             self._converted = [
@@ -64,34 +74,41 @@ class Pipeline:
             ]
             shapes = [field.batch_shape(plan.batch_rows) for field in fields]
             self._schema = schema = self._accept(shapes, [field.sparse for field in fields])
+            if adapter.joins_parts:
+                shapes = [field.batch_shape(plan.global_size) for field in fields]
             described = zip(schema.names, shapes, dtypes, schema.layouts, strict=True)
             self.descs = [DataDesc(*desc) for desc in described]
 
     @property
     def idle(self) -> bool:
         """Whether `prepare` would return a batch's columns as they are."""
-        return self.transform is None and not self._converted and not any(self._axes)
+        return self.transform is None and not (self._converted or any(self._axes) or self._ragged)
 
-    def prepare(self, columns: list[Column], epoch: int, batch: int) -> list[Any]:
-        """Return each field's run of batches. With a transform, `columns` are one batch."""
-        if self.transform is None:
+    def prepare(
+        self, rows: Rows, columns: list[Column], epoch: Epoch, block: range, widest: bool = False
+    ) -> Prepared:
+        """Turn each field's column into its run of batches. With a transform, `block` is one."""
+        size = self._plan.batch_size
+        if self.transform is None and not self._ragged:
             for place, field, dtype in self._converted:
-                column = _as_asked(field, columns[place])
-                columns[place] = cast(field.title, column, dtype, _NARROWED)
-            return list(map(cut, columns, self._axes, self._sizes))
-        columns = list(map(_as_asked, self.fields, columns))
-        arrays = {
-            field.name: cut(column, field.axis, self._plan.batch_size)[0]
-            for field, column in zip(self.fields, columns, strict=True)
-        }
-        try:
-            output = self.transform(arrays, transform_rng(self._plan.seed, epoch, batch))
-        except StopIteration as error:  # It would look like the end of the epoch.
-            raise RuntimeError("transform raised StopIteration") from error
-        self._check_names(output)
-        return [[self._checked(f, output[f.name], columns[0].shape[0])] for f in self.fields]
+                columns[place] = _delivered(field, dtype, columns[place])
+            return list(map(cut, columns, self._axes, self._sizes)), rows, epoch, block
+        pieces = []
+        for place, (field, column) in enumerate(zip(self.fields, columns, strict=True)):
+            convert = partial(_as_asked, field)
+            if self.transform is None:
+                convert = partial(_delivered, field, self._dtypes[place])
+            if field.width is None:
+                pieces.append(cut(convert(column), field.axis, size))
+                continue
+            padded = column.padded(size, [field.width] if widest else epoch.widths(block))
+            as_stored = self.transform is None and not self._converted
+            pieces.append(padded if as_stored else list(map(convert, padded)))
+        if self.transform is not None:
+            pieces = self._transformed(self.transform, pieces, len(rows), epoch, block.start)
+        return pieces, rows, epoch, block
 
-    def deliver(self, pieces: list[Any], rows: Rows, pad: int) -> list[DataBatch]:
+    def deliver(self, pieces: list[Any], rows: Rows, epoch: Epoch, block: range) -> list[DataBatch]:
         """Make the backend's batches. This runs on the loop's thread, whose device they follow."""
         schema = self._schema
         if schema is None or self.transform is not None:
@@ -101,13 +118,34 @@ class Pipeline:
                 sparse = [sparse for _, sparse in form]
                 schema = self._schema = self._accept([array.shape for array in arrays], sparse)
                 self._form = form
-        return self._adapter.deliver(pieces, schema, rows, self._plan.batch_size, pad)
+        lengths = self._ragged and {n: row_lengths(p, rows) for n, p in self._ragged.items()}
+        last = block.stop == epoch.batches
+        pad = epoch.end - epoch.real_rows if last else 0
+        batches = self._adapter.deliver(pieces, schema, rows, lengths, self._plan.batch_size, pad)
+        if last and self._adapter.joins_parts:
+            batches[-1].pad = epoch.line_filler
+        if lengths and (widths := epoch.widths(block)):
+            for batch, width in zip(batches, widths, strict=True):
+                batch.bucket_key = width
+        return batches
+
+    def _transformed(
+        self, transform: Transform, pieces: list[Any], rows: int, epoch: Epoch, batch: int
+    ) -> list[Any]:
+        arrays = {field.name: piece[0] for field, piece in zip(self.fields, pieces, strict=True)}
+        rng = transform_rng(epoch.plan.seed, epoch.number, batch, epoch.plan.part)
+        try:
+            output = transform(arrays, rng)
+        except StopIteration as error:  # It would look like the end of the epoch.
+            raise RuntimeError("transform raised StopIteration") from error
+        self._check_names(output)
+        return [[self._checked(field, output[field.name], rows)] for field in self.fields]
 
     def _accept(self, shapes: list[tuple[int, ...]], sparse: list[bool]) -> Schema:
         forms = []
         for field, shape, is_sparse in zip(self.fields, shapes, sparse, strict=True):
             source, bound = field.source, None
-            if is_sparse and source.pointers is not None:
+            if is_sparse and source.sparse and source.pointers is not None:
                 bound = partial(stored_bound, source.pointers, self._plan.batch_rows)
             axis = batch_axis(field.title, shape, self._layout)
             forms.append(Form(field.title, shape, axis, is_sparse, bound))
@@ -152,10 +190,14 @@ class Pipeline:
                 f"{title} has {found} rows, not the {rows} that it was given. A transform keeps "
                 "the rows and their order; choose rows with rows=."
             )
-        return cast(title, array, self._adapter.dtype(title, array.dtype), _NARROWED)
+        return cast(title, array, self._adapter.dtype(title, array.dtype), NARROWED)
 
 
 def _as_asked(field: Field, column: Column) -> Column:
     if not field.sparse and not isinstance(column, np.ndarray):
         column = column.toarray()
     return cast(field.title, column, field.dtype, _ASKED)
+
+
+def _delivered(field: Field, dtype: DType, column: Column) -> Column:
+    return cast(field.title, _as_asked(field, column), dtype, NARROWED)

@@ -6,16 +6,18 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ndbatch.adapters import Adapter
 from ndbatch.arrays import Rows
 from ndbatch.batch import DataBatch
-from ndbatch.budget import Budget
+from ndbatch.budget import Budget, allocate, with_windows
 from ndbatch.fields import Field
-from ndbatch.pipeline import Pipeline
+from ndbatch.pipeline import Pipeline, Prepared, Transform
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import (
     DirectSource,
@@ -29,7 +31,30 @@ from ndbatch.sources import (
 from ndbatch.span import Span
 from ndbatch.workers import Call, Crew
 
+#: The default of `buffer_bytes`.
+BUFFER_BYTES = 512 * 2**20
 _SETTLING_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a `Reader` is made from, beside the plan. That may wait for the number of parts."""
+
+    fields: list[Field]
+    layout: str
+    transform: Transform | None
+    adapter: Adapter
+    num_workers: int | None
+    buffer_bytes: int
+
+    def open(self, plan: Plan) -> tuple[Plan, Reader]:
+        """Return the plan with any windows of chunks, and its reader."""
+        if plan.shuffle == "chunks":
+            plan = with_windows(plan, self.fields, self.buffer_bytes)
+        self.adapter.accept_parts(plan.parts, plan.part, plan.batch_size, plan.tail == "keep")
+        pipeline = Pipeline(self.fields, self.layout, plan, self.transform, self.adapter)
+        budget = allocate(pipeline, plan, self.num_workers, self.buffer_bytes)
+        return plan, Reader(pipeline, plan, budget)
 
 
 class Reader:
@@ -59,7 +84,7 @@ class Reader:
             rows = self._span_rows(epoch, start, batches)
             return Span(crew, self._fetchers, epoch, start, rows, head)
 
-        start = first * epoch.plan.batch_size
+        start = epoch.start_of(first)
         before: list[Span] = []
         coming: Call[Span] | None = None
         try:
@@ -74,7 +99,7 @@ class Reader:
                 if start < epoch.end and not self._read_bound:
                     coming = crew.call(partial(following, start, budget.span_batches, before))
                 if self._singly and span.immediate:
-                    yield from span.unchanged(self.pipeline.deliver)
+                    yield from span.unchanged(self.pipeline)
                 elif budget.lone_span_batches == budget.span_batches:
                     yield from self._blocks(crew, span)
                 else:
@@ -83,13 +108,19 @@ class Reader:
         finally:
             crew.close()
 
-    def one(self, epoch: Epoch, batch: int) -> DataBatch:
-        """Read one batch by itself, on this thread."""
-        start = batch * epoch.plan.batch_size
-        rows = epoch.rows(start, min(start + epoch.plan.batch_size, epoch.end))
+    def one(self, epoch: Epoch, batch: int, *, widest: bool = False) -> DataBatch:
+        """Read one batch by itself, on this thread. `widest` pads it as far as any batch is."""
+        start, block = epoch.start_of(batch), range(batch, batch + 1)
+        rows = epoch.rows(start, epoch.start_of(batch + 1))
         with closing(Crew(0)) as crew:
-            span = Span(crew, self._fetchers, epoch, start, rows)
-            return self.pipeline.deliver(*span.prepare(self.pipeline, span.batches))[0]
+            taken = Span(crew, self._fetchers, epoch, start, rows).take(block)
+        return self.pipeline.deliver(*self.pipeline.prepare(*taken, epoch, block, widest))[0]
+
+    def close(self) -> None:
+        """Close the files that the sources opened."""
+        for field in self.pipeline.fields:
+            if field.source.opened is not None:
+                field.source.opened.close()
 
     def _pacing(self, blocks: Iterator[list[DataBatch]], began: float) -> Iterator[list[DataBatch]]:
         """Pass on a span's blocks, and note whether the loop mostly waited for them.
@@ -108,7 +139,7 @@ class Reader:
         """Return the rows of the span that starts at `start`: as many as the budget holds."""
         size = epoch.plan.batch_size
         room = batches * size
-        least = min((start // size + 1) * size, epoch.end)
+        least = epoch.start_of(epoch.batch_at(start) + 1)
         stop = epoch.window_end(least)
         if stop > start + room + size:
             stop = start // size * size + room
@@ -121,7 +152,7 @@ class Reader:
     def _blocks(self, crew: Crew, span: Span) -> Iterator[list[DataBatch]]:
         pipeline, room = self.pipeline, self.budget.ahead_bytes
         blocks = span.blocks(self.budget.block_batches)
-        ahead: deque[Call[tuple[list[Any], Rows, int]]] = deque()
+        ahead: deque[Call[Prepared]] = deque()
         for place, block in enumerate(blocks):
             try:
                 if room:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ import numpy as np
 from ndbatch.arrays import Column, Rows
 from ndbatch.batch import DataBatch
 from ndbatch.cutting import join
-from ndbatch.pipeline import Pipeline
+from ndbatch.pipeline import Pipeline, Prepared
 from ndbatch.plan import Epoch
 from ndbatch.sources import Fetcher
 from ndbatch.workers import Crew
@@ -46,11 +46,9 @@ class Span:
     ) -> None:
         self.epoch, self.stop = epoch, start + len(rows)
         self._start, self._rows, self._head = start, rows, head
-        self._size = size = epoch.plan.batch_size
-        end = epoch.batches if self.stop == epoch.end else self.stop // size
         #: The batches that end in this span.
-        self.batches = range(start // size, end)
-        fetches = [fetcher(rows, size - start % size) for fetcher in fetchers]
+        self.batches = range(epoch.batch_at(start), epoch.batch_at(self.stop))
+        fetches = [fetcher(rows, self._place_of(self.batches.start + 1)) for fetcher in fetchers]
         self._takes = [(fetch.take, fetch.by_position) for fetch in fetches]
         jobs = sorted((job for fetch in fetches for job in fetch.jobs), key=itemgetter(0))
         self._needs = np.array([need for need, _ in jobs])
@@ -58,48 +56,55 @@ class Span:
         self._jobs = crew.start(partial(_run, jobs, self._failed), len(jobs))
 
     def blocks(self, length: int) -> list[range]:
-        """Divide the batches. Where rows must be read first, the first batch goes alone."""
-        alone = [self.batches[:1]] if self._jobs.count else []
-        rest = self.batches[len(alone) :]
-        return alone + [rest[start : start + length] for start in range(0, len(rest), length)]
+        """Divide the batches into runs, in each of which only the last may be short.
 
-    def prepare(self, pipeline: Pipeline, block: range) -> tuple[list[Any], Rows, int]:
-        """Return the arguments of `pipeline.deliver` for the batches in `block`."""
-        low, high = block.start * self._size - self._start, block.stop * self._size - self._start
+        Where rows must be read first, the first batch goes alone.
+        """
+        first, stop = self.batches.start, self.batches.stop
+        cuts = {first, *range(first + bool(self._jobs.count), stop, length), stop}
+        if self.epoch.evened and stop == self.epoch.batches:
+            cuts.add(stop - 1)
+        return [range(*ends) for ends in itertools.pairwise(sorted(cuts))]
+
+    def prepare(self, pipeline: Pipeline, block: range) -> Prepared:
+        """Take the rows of the batches in `block`, and prepare them."""
+        return pipeline.prepare(*self.take(block), self.epoch, block)
+
+    def take(self, block: range) -> tuple[Rows, list[Column]]:
+        """Return the rows of the batches in `block`, and each field's values for them."""
+        low, high = self._place_of(block.start), self._place_of(block.stop)
         if self._jobs.count:
             self._jobs.wait(self._jobs_for(block))
         rows, columns = self._take(slice(low if low > 0 else 0, high))
         if low < 0 and self._head is not None:
             rows = np.concatenate([self._head.rows, rows])
             columns = list(map(join, self._head.columns, columns))
-        pad = 0
-        if block.stop == self.epoch.batches:
-            pad = self.epoch.end - self.epoch.real_rows
-        return pipeline.prepare(columns, self.epoch.number, block.start), rows, pad
+        return rows, columns
 
     @property
     def immediate(self) -> bool:
         """Whether any batch can be taken at once, by its rows alone."""
-        return not (self._jobs.count or self._head or any(flag for _, flag in self._takes))
+        by_position = any(flag for _, flag in self._takes)
+        return not (self._jobs.count or self._head or by_position or self.epoch.evened)
 
-    def unchanged(self, deliver: Callable[..., list[DataBatch]]) -> Iterator[list[DataBatch]]:
+    def unchanged(self, pipeline: Pipeline) -> Iterator[list[DataBatch]]:
         """Yield an immediate span's batches singly, for a pipeline that has nothing to do.
 
         A large gather evicts the interpreter from the cache, and each call made between two of
         them then costs about a microsecond. This is `prepare` and `deliver` with the fewest.
         """
-        takes, size, epoch = [take for take, _ in self._takes], self._size, self.epoch
-        filler_from = epoch.real_rows - self._start if epoch.end > epoch.real_rows else math.inf
-        for high in range(size, (len(self.batches) + 1) * size, size):
-            rows, pieces = self._rows[high - size : high], []
+        takes, epoch = [take for take, _ in self._takes], self.epoch
+        size, deliver = epoch.plan.batch_size, pipeline.deliver
+        for place, batch in enumerate(self.batches):
+            rows, pieces = self._rows[place * size : place * size + size], []
             for take in takes:
                 pieces.append((take(rows),))
-            yield deliver(pieces, rows, high - filler_from if high > filler_from else 0)
+            yield deliver(pieces, rows, epoch, range(batch, batch + 1))
 
     def finish(self) -> Head | None:
         """Wait for all the reads, and return the next span's head."""
         self._jobs.wait(self._jobs.count)
-        spare = self.stop % self._size
+        spare = self.stop - self.epoch.start_of(self.batches.stop)
         return Head(*self._take(slice(-spare, None))) if spare else None
 
     def suspects(self, block: range) -> range:
@@ -110,11 +115,14 @@ class Span:
         try:
             self._failed[failed]()
         except Exception:  # The read serves the rest of the span, and so any of its batches.
-            return range(block.start, -(-self.stop // self._size))
+            return range(block.start, self.epoch.batch_at(self.stop - 1) + 1)
         return block[:1]  # The fault has passed, so no search would find it.
 
     def _jobs_for(self, block: range) -> int:
-        return int(self._needs.searchsorted(block.stop * self._size - self._start))
+        return int(self._needs.searchsorted(self._place_of(block.stop)))
+
+    def _place_of(self, batch: int) -> int:
+        return self.epoch.start_of(batch) - self._start
 
     def _take(self, part: slice) -> tuple[Rows, list[Column]]:
         rows, columns = self._rows[part].copy(), []

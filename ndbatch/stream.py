@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Generator
-from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
-from ndbatch.plan import Epoch, Plan
+from ndbatch.plan import Epoch, Plan, restore, save
 
 B = TypeVar("B")
 
@@ -20,6 +19,9 @@ class Batches(Protocol[B]):
 
     def one(self, epoch: Epoch, batch: int) -> B:
         """Read one batch by itself."""
+
+    def close(self) -> None:
+        """End what lasts from one epoch to the next."""
 
 
 class _Pass(Generic[B]):
@@ -35,13 +37,18 @@ class _Pass(Generic[B]):
         self.loops = 0
         #: What reads ahead. There is none once the pass is paused, ended or wholly read.
         self.feed: Generator[list[B], None, None] | None = None
-        self._read, self._batches = 0, epoch.batches
+        self._read, self._batches = epoch.first, epoch.batches
         self._block: list[B] = []
         self._pid = 0
 
     @property
     def taken(self) -> int:
         return self._read - len(self.ready)
+
+    @property
+    def begun(self) -> bool:
+        """Whether a batch was taken, other than before a load."""
+        return self.taken > self.epoch.first
 
     @property
     def finished(self) -> bool:
@@ -94,9 +101,15 @@ class Stream(Generic[B]):
         self.current: _Pass[B] = _Pass(plan.epoch(0))
 
     @property
+    def closed(self) -> bool:
+        return self._source is None
+
+    @property
     def source(self) -> Batches[B]:
         if self._source is None:
-            raise closed_error()
+            raise ValueError(
+                "The iterator is closed. Use it inside its `with` block, or build a new one."
+            )
         return self._source
 
     def __len__(self) -> int:
@@ -113,20 +126,27 @@ class Stream(Generic[B]):
         return source.one(current.epoch, current.taken)
 
     def reset(self) -> None:
-        if self.current.taken:
+        if self.current.begun:
             self._start(self._following())
 
     def hard_reset(self) -> None:
-        self.reset()
-        if self.current.epoch.carried:
-            self._start(replace(self.current.epoch, carried=0))
+        if self.current.taken:
+            self._start(self.current.epoch.following(finished=False))
+        elif self.current.epoch.carried:
+            self._start(Epoch(self.current.epoch.order))
 
     def set_epoch(self, number: int) -> None:
         epoch = self.current.epoch
         if number == epoch.number + 1 and self.current.finished:
             self.reset()
-        elif number != epoch.number or self.current.taken:
+        elif number != epoch.number or self.current.begun:
             self._start(epoch.plan.epoch(number))
+
+    def save(self) -> dict[str, Any]:
+        return save(self.current.epoch, self.current.taken)
+
+    def load(self, state: Any) -> None:
+        self._start(restore(self.current.epoch.plan, state))
 
     def join(self) -> _Pass[B]:
         """Return the pass that a new loop runs in."""
@@ -136,7 +156,9 @@ class Stream(Generic[B]):
 
     def close(self) -> None:
         self.current.end()
-        self._source = None
+        source, self._source = self._source, None
+        if source is not None:
+            source.close()
 
     def _loop_moves_on(self) -> bool:
         return self.current.looped or self.current.finished
@@ -206,8 +228,3 @@ class Cursor(Generic[B]):
         if left is not None:
             left.loops -= 1
             left.pause()
-
-
-def closed_error() -> ValueError:
-    """Return the error for using an iterator after `close()`."""
-    return ValueError("The iterator is closed. Use it inside its `with` block, or build a new one.")

@@ -6,6 +6,7 @@ import h5py
 import pytest
 
 from ndbatch.sources.hdf5.filters import Decoder
+from tests.support import WORKERS
 
 # Before JAX starts: four host devices to shard over, and no claim on a whole GPU.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
@@ -28,6 +29,12 @@ def stored(tmp_path):
 
     with ExitStack() as files:
         yield store
+
+
+@pytest.fixture(params=WORKERS)
+def workers(request):
+    """A `DataLoader`'s arguments for each kind of worker."""
+    return WORKERS[request.param]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What several test modules need: oracles, probes and fresh interpreters."""
 
 import importlib.util
+import json
 import mmap
 import os
 import subprocess
@@ -11,6 +12,7 @@ import tracemalloc
 from contextlib import contextmanager
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import scipy.sparse
@@ -74,6 +76,29 @@ def write_csr(file, key, matrix, **storage):
     for name in ("data", "indices", "indptr"):
         group.create_dataset(name, data=getattr(matrix, name), **storage)
     return group
+
+
+WORKERS = {
+    "none": {},
+    "threads": {"num_workers": 2, "thread_pool": True},
+    "processes": {"num_workers": 2},
+}
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def write_vlen(file, key, rows, dtype="int32", **storage):
+    """Write rows of different lengths, leaving the empty ones unwritten."""
+    dataset = file.create_dataset(key, (len(rows),), h5py.vlen_dtype(np.dtype(dtype)), **storage)
+    for number, row in enumerate(rows):
+        if len(row):
+            dataset[number] = np.asarray(row, dtype)
+
+
+def padded(rows, width, value=0):
+    return [[*row, *[value] * (width - len(row))] for row in rows]
 
 
 def our_threads():

@@ -4,9 +4,9 @@ import ast
 
 from tests.support import ROOT, python
 
-LAYERS = {"plan", "sources", "adapters", "workers"}
-SHARED = {"arrays", "batch"}
-ONLY_IMPORTER = {"h5py": "sources/hdf5/", "torch": "adapters/torch.py", "jax": "adapters/jax.py"}
+LAYERS = {"plan", "sources", "batchify", "adapters", "workers"}
+SHARED = {"arguments", "arrays", "batch", "casting"}
+ONLY_IMPORTER = {"h5py": "sources/hdf5/", "torch": "adapters/torch.py", "jax": "adapters/jax/"}
 
 
 def imports():

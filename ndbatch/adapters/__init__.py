@@ -5,16 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from ndbatch.adapters.base import Adapter, Form
+from ndbatch.adapters.base import NARROWED, Adapter, Form
 
-__all__ = ["Adapter", "Form", "open_adapter"]
-
-_FRAMEWORKS = {"torch": "TorchAdapter", "jax": "JaxAdapter"}
+__all__ = ["NARROWED", "Adapter", "Form", "open_adapter"]
 
 
-def open_adapter(backend: str, device: Any) -> Adapter:
+def open_adapter(backend: str, device: Any, pin_memory: bool = False) -> Adapter:
     """Return the adapter for the user's `backend` and `device`."""
-    if not isinstance(backend, str) or backend not in ("numpy", *_FRAMEWORKS):
+    if not isinstance(backend, str) or backend not in ("numpy", "torch", "jax"):
         raise ValueError(f"backend={backend!r} is unknown. Use 'numpy', 'torch' or 'jax'.")
     if backend == "numpy":
         if device is not None:
@@ -33,5 +31,7 @@ def open_adapter(backend: str, device: Any) -> Adapter:
             f"Run `pip install {backend}`, or use backend='numpy'.",
             name=backend,
         ) from None
-    adapter: Adapter = getattr(module, _FRAMEWORKS[backend])(device)
+    adapter: Adapter = (
+        module.TorchAdapter(device, pin_memory) if backend == "torch" else module.JaxAdapter(device)
+    )
     return adapter

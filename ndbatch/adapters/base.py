@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, DType, Rows
+from ndbatch.arrays import Array, Column, DType, Rows
 from ndbatch.batch import DataBatch, Schema, assemble
+
+#: The remedy for a value that the backend's dtype cannot hold. Only JAX narrows dtypes.
+NARROWED = "Call jax.config.update('jax_enable_x64', True) first."
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class Adapter:
 
     #: The most batches to deliver at once. The loop waits while they are all made.
     most_batches = 256
+    #: Whether a delivered array holds the rows of all parts, and not only this one's.
+    joins_parts = False
 
     def dtype(self, title: str, dtype: DType) -> DType:
         """Return the dtype in which values of `dtype` are delivered, or raise TypeError."""
@@ -39,18 +44,31 @@ class Adapter:
     def accept(self, forms: Sequence[Form]) -> None:
         """Prepare for these inputs, or raise if they cannot be delivered."""
 
+    def accept_parts(self, parts: int, part: int, batch_size: int | None, short: bool) -> None:
+        """Raise if this part cannot be delivered. `short` says that the tail is kept."""
+
     def accept_rows(self, batch_sizes: Iterable[int], highest_row: int) -> None:
         """Raise if batches of these sizes, or their row numbers, cannot be delivered."""
 
     def deliver(
-        self, pieces: list[Any], schema: Schema, rows: Rows, batch_size: int, pad: int
+        self,
+        pieces: list[Any],
+        schema: Schema,
+        rows: Rows,
+        lengths: dict[str, Array],
+        batch_size: int,
+        pad: int,
     ) -> list[DataBatch]:
         """Make batches from each input's run of arrays, which the batches then own."""
-        return assemble(pieces, (schema, rows, batch_size, np.asarray), pad)
+        return assemble(pieces, (schema, rows, lengths, batch_size, np.asarray), pad)
+
+    def convert(self, columns: list[Column]) -> Sequence[Any]:
+        """Return the backend's arrays for one batch's, which have their rows first."""
+        return columns
 
 
 def plain(array: Array) -> Array:
     """Return `array`, or a copy if a framework could not share its memory."""
     flags = array.flags
     # numpy calls an axis of length 1 contiguous whatever its stride, but torch does not.
-    return array if flags.carray and min(array.strides) >= 0 else array.copy()
+    return array if flags.carray and min(array.strides, default=0) >= 0 else array.copy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -14,10 +15,11 @@ from ndbatch.batch import DataBatch, Schema, assemble
 
 
 class TorchAdapter(Adapter):
-    """Delivers tensors on `device`."""
+    """Delivers tensors on `device`, or with `pin_memory` in pinned memory of the CPU."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, pin_memory: bool) -> None:
         self._device = _usable(device)
+        self._pins = pin_memory and self._device.type == "cpu" and torch.cuda.device_count() > 0
         if self._device.type != "cpu":
             self.most_batches = 8
 
@@ -32,19 +34,32 @@ class TorchAdapter(Adapter):
         return held
 
     def deliver(
-        self, pieces: list[Any], schema: Schema, rows: Rows, batch_size: int, pad: int
+        self,
+        pieces: list[Any],
+        schema: Schema,
+        rows: Rows,
+        lengths: dict[str, Array],
+        batch_size: int,
+        pad: int,
     ) -> list[DataBatch]:
         place = partial(_dense, self._device)
-        return assemble(list(map(self._tensors, pieces)), (schema, rows, batch_size, place), pad)
+        origin = (schema, rows, lengths, batch_size, place)
+        return assemble(list(map(self._tensors, pieces)), origin, pad)
+
+    def convert(self, columns: list[Column]) -> Sequence[Any]:
+        return [self._tensors([column])[0] for column in columns]
 
     def _tensors(self, arrays: Any) -> list[torch.Tensor]:
         first = arrays[0]
+        if isinstance(first, torch.Tensor):  # A dataset's own.
+            return [_moved(self._device, tensor, self._pins) for tensor in arrays]
         if not isinstance(first, np.ndarray):
             return [_sparse(self._device, matrix) for matrix in arrays]
-        if self._device.type == "cpu" and first.dtype.isbuiltin == 1 and plain(first) is first:
+        shared = self._device.type == "cpu" and not self._pins
+        if shared and first.dtype.isbuiltin == 1 and plain(first) is first:
             # Not views of one tensor: those share a version counter, and are saved whole.
             return list(map(torch.from_numpy, arrays))
-        return [_dense(self._device, array) for array in arrays]
+        return [_dense(self._device, array, self._pins) for array in arrays]
 
 
 def _usable(device: Any) -> torch.device:
@@ -68,17 +83,21 @@ def _torch_dtype(dtype: DType) -> torch.dtype | None:
     return found if isinstance(found, torch.dtype) and found.itemsize == dtype.itemsize else None
 
 
-def _dense(device: torch.device, array: Array) -> torch.Tensor:
+def _dense(device: torch.device, array: Array, pins: bool = False) -> torch.Tensor:
     array = plain(array)
     if array.dtype.type.__module__ == "numpy":
         tensor = torch.from_numpy(array)
     else:  # Such as bfloat16, which torch has but does not know numpy to have.
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
         tensor = bits.view(getattr(torch, array.dtype.name))
-    if device.type == "cuda":
+    return _moved(device, tensor, pins)
+
+
+def _moved(device: torch.device, tensor: torch.Tensor, pins: bool) -> torch.Tensor:
+    if (pins or device.type == "cuda") and tensor.is_cpu and tensor.layout == torch.strided:
         # torch's allocator keeps the pinned block from reuse until the copy has finished.
         return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor if device.type == "cpu" else tensor.to(device)
+    return tensor.to(device)
 
 
 def _sparse(device: torch.device, matrix: Column) -> torch.Tensor:

@@ -1,7 +1,9 @@
-"""Epochs and their tails.
+"""Epochs, their tails and their parts.
 
-An epoch is a line of positions: the rows carried from the epoch before, then its own order,
-then filler. Batches are cut from that line, so any of them is found without the ones before it.
+An epoch is a *line* of positions: the rows carried from the epoch before, then its own order,
+then filler. Global batches are cut from that line, so any of them is found without the ones
+before it, and part `r` of `n` has every `n`-th position from `r`. Unless a name says `line`,
+positions are counted within this part.
 """
 
 from __future__ import annotations
@@ -13,9 +15,12 @@ from functools import cached_property
 import numpy as np
 
 from ndbatch.arrays import Rows
+from ndbatch.plan.buckets import Buckets
 from ndbatch.plan.order import MOST_ROWS, shuffled
+from ndbatch.plan.sampled import Sampled
 from ndbatch.plan.selection import Selection
-from ndbatch.plan.windows import WindowOrder, Windows
+from ndbatch.plan.weights import Weights
+from ndbatch.plan.windows import Chunks, WindowOrder, Windows
 
 TAILS = ("pad", "discard", "roll_over", "keep")
 # Positions are turned into rows this many at a time, which keeps the temporaries in the cache.
@@ -27,102 +32,254 @@ class Plan:
     """Everything that decides which rows make which batch."""
 
     selection: Selection
+    #: The rows in a batch of one part.
     batch_size: int
     tail: str
-    shuffle: bool
+    shuffle: bool | str
     seed: int
-    #: For `shuffle="chunks"`: how the selection is divided.
+    parts: int = 1
+    part: int = 0
+    # At most one of these four is set.
+    weights: Weights | None = None
+    buckets: Buckets | None = None
+    sampled: Sampled | None = None
+    chunks: Chunks | None = None
+    #: How the `chunks` are read. Without windows, they are shuffled as any rows are.
     windows: Windows | None = None
-
-    def __post_init__(self) -> None:
-        if self.tail in ("discard", "roll_over") and self.size < self.batch_size:
-            raise ValueError(
-                f"last_batch_handle={self.tail!r} with {self.size} rows gives no batch of "
-                f"batch_size={self.batch_size}. Lower batch_size, or use 'pad' or 'keep'."
-            )
-        if self.shuffle and self.size > MOST_ROWS:
-            raise ValueError(
-                f"shuffle=True takes at most {MOST_ROWS} rows, not {self.size}. "
-                "Choose some of them with rows=."
-            )
+    #: What the user calls the tail.
+    tail_argument: str = "last_batch_handle"
 
     @property
     def size(self) -> int:
-        """The number of rows iterated."""
-        return len(self.selection)
+        """The number of rows iterated, by all parts together."""
+        return len(self.selection if self.sampled is None else self.sampled)
+
+    @property
+    def global_size(self) -> int:
+        """The rows in a global batch."""
+        return self.batch_size * self.parts
+
+    @property
+    def random(self) -> bool:
+        """Whether rows are drawn at random."""
+        return bool(self.shuffle or self.weights)
+
+    @cached_property
+    def batch_sizes(self) -> set[int]:
+        """The numbers of rows that this part's batches have."""
+        epoch = self.epoch(0)
+        some = {0, max(0, epoch.batches - 2), epoch.batches - 1}
+        return {epoch.start_of(batch + 1) - epoch.start_of(batch) for batch in some}
 
     @property
     def batch_rows(self) -> int:
-        """The number of rows in the largest batch."""
-        return min(self.batch_size, self.size) if self.tail == "keep" else self.batch_size
+        """The number of rows in this part's largest batch."""
+        return max(self.batch_sizes)
+
+    def order(self, number: int) -> Order:
+        """Return the own order of epoch `number`, or raise if it would give no batches."""
+        size = self.size
+        if self.tail in ("discard", "roll_over") and size < self.global_size:
+            parts = f" for each of num_parts={self.parts}" if self.parts > 1 else ""
+            raise ValueError(
+                f"{self.tail_argument}={self.tail!r} with {size} rows gives no batch of "
+                f"batch_size={self.batch_size}{parts}. Lower batch_size, or use 'keep'."
+            )
+        if self.shuffle and size > MOST_ROWS:
+            raise ValueError(
+                f"shuffle=True takes at most {MOST_ROWS} rows, not {size}. "
+                "Choose some of them with rows=."
+            )
+        return Order(self, number, size, self.windows)
 
     def epoch(self, number: int) -> Epoch:
         """Return epoch `number` of a run in which every epoch before it was finished."""
-        carried = number * self.size % self.batch_size if self.tail == "roll_over" else 0
-        return Epoch(self, number, carried)
+        order = self.order(number)
+        carried = number * order.size % self.global_size if self.tail == "roll_over" else 0
+        return Epoch(order, carried, self.order(number - 1) if carried else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """The own order of one epoch, of `size` rows. It is worked out when first read."""
+
+    plan: Plan
+    number: int
+    size: int
+    #: The plan's, unless the epoch was begun under another buffer or number of parts.
+    windows: Windows | None
+
+    def rows(self, positions: Rows) -> Rows:
+        """Return the source rows at `positions`."""
+        plan = self.plan
+        selection = plan.chunks.selection if plan.chunks and self.windows else plan.selection
+        return selection.at(self.places(positions) if self.places else positions)
+
+    @cached_property
+    def places(self) -> Callable[[Rows], Rows] | None:
+        """The function from positions to places of the selection, unless they are the same."""
+        plan, number = self.plan, self.number
+        if plan.sampled is not None:
+            return self.drawn[0].take
+        if plan.weights:
+            return plan.weights.order(plan.seed, number)
+        if plan.buckets:
+            seed = plan.seed if plan.shuffle else None
+            return plan.buckets.order(plan.global_size, plan.tail == "discard", seed, number).take
+        if plan.chunks and self.windows:
+            return WindowOrder(plan.chunks, self.windows, plan.seed, number)
+        return shuffled(self.size, plan.seed, number) if plan.shuffle else None
+
+    @cached_property
+    def drawn(self) -> tuple[Rows, list[Rows]]:
+        """What the user's sampler gave."""
+        assert self.plan.sampled is not None
+        return self.plan.sampled.draw(self.size)
 
 
 @dataclass(frozen=True)
 class Epoch:
-    """One epoch, which opens with the last `carried` rows of the order before it."""
+    """One epoch, which opens with the last `carried` rows of the order `before` it."""
 
-    plan: Plan
-    number: int
-    carried: int
+    order: Order
+    carried: int = 0
+    before: Order | None = None
+    #: The batches that were taken before a checkpoint was loaded.
+    first: int = 0
+    #: How many more rows those held than as many of our global batches would. Shifting the line
+    #: by that makes the rest of it begin where our batch `first` does.
+    shift: int = 0
+
+    def __post_init__(self) -> None:
+        plan = self.plan
+        if self.evened and (plan.batch_size == 1 or self.batches - self.first < 2):
+            left = self._line_rows - self.first * plan.global_size
+            raise ValueError(
+                f"{plan.tail_argument}='keep' cannot give each of num_parts={plan.parts} a row in "
+                f"every batch: {left} rows are to come, and batch_size={plan.batch_size}. "
+                f"Use fewer parts{', a larger batch_size' * (left > plan.parts)} or another tail."
+            )
+
+    @property
+    def plan(self) -> Plan:
+        """The plan that it belongs to."""
+        return self.order.plan
+
+    @property
+    def number(self) -> int:
+        """Its number, from 0."""
+        return self.order.number
+
+    @cached_property
+    def batches(self) -> int:
+        """The number of batches, which is the same in every part."""
+        return -(-self._line_rows // self.plan.global_size)
 
     @cached_property
     def real_rows(self) -> int:
         """The number of rows delivered, filler aside."""
-        available = self.carried + self.plan.size
-        if self.plan.tail in ("pad", "keep"):
-            return available
-        return available - available % self.plan.batch_size
-
-    @cached_property
-    def batches(self) -> int:
-        """The number of batches."""
-        return -(-self.real_rows // self.plan.batch_size)
-
-    def following(self, *, finished: bool) -> Epoch:
-        """Return the next epoch. Rows are carried into it only if this one was finished."""
-        left = self.carried + self.plan.size - self.real_rows
-        carries = finished and self.plan.tail == "roll_over"
-        return Epoch(self.plan, self.number + 1, left if carries else 0)
+        return self._position_from(self._line_rows)
 
     @cached_property
     def end(self) -> int:
         """The position after the last batch. Those from `real_rows` on are filler."""
         return self.real_rows if self.plan.tail == "keep" else self.batches * self.plan.batch_size
 
+    @property
+    def line_filler(self) -> int:
+        """The filler rows of all parts together."""
+        return -self._line_rows % self.plan.global_size if self.plan.tail == "pad" else 0
+
+    @cached_property
+    def evened(self) -> bool:
+        """Whether the last two batches share their rows, so that no part's last one is empty."""
+        plan = self.plan
+        return plan.tail == "keep" and 0 < self._line_rows % plan.global_size < plan.parts
+
+    def start_of(self, batch: int) -> int:
+        """Return the position at which `batch` starts, or the end."""
+        size = self.plan.batch_size
+        if batch >= self.batches:
+            return self.end
+        return batch * size - (size // 2 if self.evened and batch == self.batches - 1 else 0)
+
+    def batch_at(self, position: int) -> int:
+        """Return the batch that holds `position`, or at the end the number of batches."""
+        if position >= self.start_of(self.batches - 1):
+            return self.batches - (position < self.end)
+        return position // self.plan.batch_size
+
+    def on_line(self, position: int) -> int:
+        """Return how many rows all parts together have before their `position`."""
+        return position * self.plan.parts + self.shift
+
+    def following(self, *, finished: bool) -> Epoch:
+        """Return the next epoch. Rows are carried into it only if this one was finished."""
+        left = self.carried + self.order.size - self.shift - self._line_rows
+        order = self.plan.order(self.number + 1)
+        carries = finished and left and self.plan.tail == "roll_over"
+        return Epoch(order, left, self.order) if carries else Epoch(order)
+
     def rows(self, start: int, stop: int) -> Rows:
         """Return the source rows at the positions `range(start, stop)`."""
+        if stop - start <= _STRIDE:
+            return self._rows(start, stop)
         rows = np.empty(stop - start, np.int64)
         for low in range(start, stop, _STRIDE):
             high = min(low + _STRIDE, stop)
-            rows[low - start : high - start] = self._rows(low - self.carried, high - self.carried)
+            rows[low - start : high - start] = self._rows(low, high)
         return rows
+
+    def all_rows(self) -> Rows:
+        """Return the source rows at every position but filler."""
+        return self.rows(self._position_from(-self.shift), self.real_rows)
 
     def window_end(self, position: int) -> int:
         """Return the first place, from `position` on, where no chunk has rows on both sides."""
-        if not isinstance(self._order, WindowOrder):
+        places, parts = self.order.places, self.plan.parts
+        if not isinstance(places, WindowOrder) or places.lanes != parts:
             return self.end
-        bound = self._order.bound_from(position - self.carried)
-        return self.end if bound >= self.plan.size else min(bound + self.carried, self.end)
+        ahead = places.rest_of_window(self._in_order(position))
+        return self.end if ahead is None else min(position + ahead, self.end)
 
-    def _rows(self, start: int, end: int) -> Rows:
-        """Return the rows at these positions of this epoch's own order, or around it."""
-        size = self.plan.size
-        if start < 0:
-            before = Epoch(self.plan, self.number - 1, 0)._rows(size + start, size + min(end, 0))
-            return np.concatenate([before, self._rows(0, max(end, 0))])
-        positions = np.arange(start, end, dtype=np.int64)
-        if end > size:
-            positions %= size
-        return self.plan.selection.at(self._order(positions) if self._order else positions)
+    def widths(self, batches: range) -> list[int] | None:
+        """Under `buckets`, return what these batches are padded to in every part."""
+        if self.plan.buckets is None:
+            return None
+        return self._widths[batches.start - self.first : batches.stop - self.first]
 
     @cached_property
-    def _order(self) -> Callable[[Rows], Rows] | None:
-        plan = self.plan
-        if plan.windows is not None:
-            return WindowOrder(plan.windows, plan.seed, self.number)
-        return shuffled(plan.size, plan.seed, self.number) if plan.shuffle else None
+    def _widths(self) -> list[int]:
+        plan, places = self.plan, self.order.places
+        assert plan.buckets is not None and places is not None
+        line = np.arange(self._line_rows + self.shift + self.line_filler) % self.order.size
+        starts = np.arange(self.first, self.batches) * plan.global_size + self.shift
+        starts[-1] = self.on_line(self.start_of(self.batches - 1))
+        numbers = np.maximum.reduceat(plan.buckets.numbers[places(line)], starts)
+        widths: list[int] = plan.buckets.widths[numbers].tolist()
+        return widths
+
+    @cached_property
+    def _line_rows(self) -> int:
+        available = self.carried + self.order.size - self.shift
+        if self.plan.tail in ("pad", "keep"):
+            return available
+        return available - available % self.plan.global_size
+
+    def _position_from(self, line_position: int) -> int:
+        return -((self.plan.part - line_position) // self.plan.parts)
+
+    def _in_order(self, position: int) -> int:
+        """Return where a position lies in the epoch's own order, or before it or after."""
+        return self.on_line(position) + self.plan.part - self.carried
+
+    def _rows(self, start: int, stop: int) -> Rows:
+        low, high, size = self._in_order(start), self._in_order(stop), self.order.size
+        positions = np.arange(low, high, self.plan.parts, dtype=np.int64)
+        if low < 0 and self.before is not None:
+            carried, own = np.split(positions, [positions.searchsorted(0)])
+            carried = self.before.rows(carried + self.before.size)
+            return np.concatenate([carried, self.order.rows(own)])
+        if high > size:
+            positions %= size
+        return self.order.rows(positions)

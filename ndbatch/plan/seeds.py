@@ -7,15 +7,29 @@ from __future__ import annotations
 
 import numpy as np
 
-_ORDER, _TRANSFORM = 0, 1
+_ORDER, _TRANSFORM, _SAMPLE, _WORKER = range(4)
 
 
 def order_bits(seed: int, epoch: int, *window: int) -> np.random.PCG64:
     """Return the bit stream that shuffles `epoch`, or one window of it."""
-    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(_ORDER, epoch, *window)))
+    return _bits(seed, _ORDER, epoch, *window)
 
 
-def transform_rng(seed: int, epoch: int, batch: int, part: int = 0) -> np.random.Generator:
+def transform_rng(seed: int, epoch: int, batch: int, part: int) -> np.random.Generator:
     """Return the generator that the user's transform gets for one batch."""
-    sequence = np.random.SeedSequence(seed, spawn_key=(_TRANSFORM, epoch, batch, part))
-    return np.random.Generator(np.random.PCG64(sequence))
+    return np.random.Generator(_bits(seed, _TRANSFORM, epoch, batch, part))
+
+
+def sample_rng(seed: int, epoch: int, *position: int) -> np.random.Generator:
+    """Return the generator that a dataset's transforms get for one sample."""
+    return np.random.Generator(_bits(seed, _SAMPLE, epoch, *position))
+
+
+def worker_seeds(seed: int, epoch: int, position: int, count: int) -> list[int]:
+    """Return 64-bit seeds for a worker's global generators, for the batch at `position`."""
+    seeds: list[int] = _bits(seed, _WORKER, epoch, position).random_raw(count).tolist()
+    return seeds
+
+
+def _bits(seed: int, *key: int) -> np.random.PCG64:
+    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=key))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ndbatch.arrays import Rows
+from ndbatch.plan.digest import digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +21,19 @@ class Selection:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """What a checkpoint knows the rows by, however they were given. `None` is 0, 1, 2, ..."""
+        rows = self.rows
+        step = int(rows[1] - rows[0]) if len(rows) > 1 else 1
+        if not isinstance(rows, range) and (np.diff(rows) != step).any():
+            return digest("<i8", rows)
+        return None if (rows[0], step) == (0, 1) else f"from {rows[0]} by {step}"
+
+    def every(self) -> Rows:
+        """Return the source rows as an array."""
+        return self.at(np.arange(len(self), dtype=np.int64))
+
     def at(self, places: Rows) -> Rows:
         """Return the source rows at `places`."""
         if not isinstance(self.rows, range):
@@ -29,7 +44,7 @@ class Selection:
 
     def ascending(self) -> Rows:
         """Return the selected rows in order and without repeats."""
-        return np.unique(self.at(np.arange(len(self), dtype=np.int64)))
+        return np.unique(self.every())
 
     def extent(self) -> range:
         """Return the shortest run of source rows that holds the selection."""

@@ -1,32 +1,61 @@
-"""`shuffle="chunks"`: the chunks in a random order, and the rows of each window of them mixed."""
+"""`shuffle="chunks"`: the chunks in a random order, and the rows of each window of them mixed.
+
+The shuffled chunks are laid end to end, and cut into a *lane* for each part. Position `p` of the
+order is in lane `p % lanes`, so that a part, which takes every `lanes`-th position, stays in one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ndbatch.arrays import Rows
+from ndbatch.plan.digest import digest
 from ndbatch.plan.order import shuffled
 from ndbatch.plan.selection import Selection
 
+# A part that was resumed under another number of parts reads from several windows at once.
+_WINDOWS_KEPT = 16
+
+
+class Windows(NamedTuple):
+    """The arrangement of an epoch: `lanes` lanes of `each` windows each."""
+
+    each: int
+    lanes: int
+
 
 @dataclass(frozen=True, eq=False)
-class Windows:
-    """An ascending selection whose chunks start at the places `edges`, read in `count` windows."""
+class Chunks:
+    """An ascending `selection`, whose chunks start at the places `edges`."""
 
+    selection: Selection
     edges: Rows
-    count: int
 
     @property
-    def chunks(self) -> int:
+    def count(self) -> int:
         """The number of chunks that hold a selected row."""
         return len(self.edges) - 1
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """What a checkpoint knows it by."""
+        return digest("<i8", self.edges)
 
-def divide(selection: Selection, chunk_edges: Rows, window_rows: int) -> tuple[Selection, Windows]:
-    """Return the selection in ascending order, and its windows of at most about `window_rows`."""
+    def windows(self, window_rows: int, lanes: int) -> Windows:
+        """Return windows of at most about `window_rows` rows."""
+        # Windows are of one size, or the last might be a single chunk. Each ends at a chunk's end.
+        room = max(window_rows - int(np.diff(self.edges).max()), window_rows // 2, 1)
+        each = min(-(-len(self.selection) // (room * lanes)), -(-self.count // lanes))
+        return Windows(each, lanes)
+
+
+def chunks_of(selection: Selection, chunk_edges: Rows) -> Chunks:
+    """Return the selected part of chunks that start at the source rows `chunk_edges`."""
     rows = selection.rows
     if isinstance(rows, range):
         rows = rows if rows.step > 0 else rows[::-1]
@@ -34,63 +63,68 @@ def divide(selection: Selection, chunk_edges: Rows, window_rows: int) -> tuple[S
     else:
         rows = np.sort(rows)
         places = np.searchsorted(rows, chunk_edges)
-    edges = np.unique(places)
-    # Windows are of one size, or the last might be a single chunk. Each ends at a chunk's end.
-    room = max(window_rows - int(np.diff(edges).max()), window_rows // 2, 1)
-    return Selection(rows), Windows(edges, min(-(-len(rows) // room), len(edges) - 1))
+    return Chunks(Selection(rows), np.unique(places))
 
 
 class WindowOrder:
     """The function from an epoch's positions to the places of the selection that stand there."""
 
-    def __init__(self, windows: Windows, seed: int, epoch: int) -> None:
-        self._seed, self._epoch = seed, epoch
-        chunks = shuffled(windows.chunks, seed, epoch)(np.arange(windows.chunks))
-        # The chunks are laid end to end in that order, and the line is cut into windows.
-        self._ends = np.cumsum(np.diff(windows.edges)[chunks])
-        self._shifts = windows.edges[chunks + 1] - self._ends
-        even = np.arange(1, windows.count + 1) * int(self._ends[-1]) // windows.count
-        self._bounds = np.union1d([0], self._ends[np.searchsorted(self._ends, even)])
-        self._last: _Window | None = None
+    def __init__(self, chunks: Chunks, windows: Windows, seed: int, epoch: int) -> None:
+        self._seed, self._epoch, size = seed, epoch, len(chunks.selection)
+        self.lanes = lanes = min(windows.lanes, size)
+        order = shuffled(chunks.count, seed, epoch)(np.arange(chunks.count))
+        self._ends = np.cumsum(np.diff(chunks.edges)[order])
+        self._shifts = chunks.edges[order + 1] - self._ends
+        lengths = (size - np.arange(lanes) + lanes - 1) // lanes
+        self._lane_starts = starts = np.append(0, lengths.cumsum())
+        even = starts[:-1, None] + np.arange(1, windows.each) * lengths[:, None] // windows.each
+        self._bounds = np.union1d(starts, self._ends[np.searchsorted(self._ends, even)])
+        self._windows: dict[int, _Window] = {}
 
-    def bound_from(self, position: int) -> int:
-        """Return the first end of a window that is at `position` or after it."""
-        place = max(1, int(np.searchsorted(self._bounds, position)))
-        return int(self._bounds[min(place, len(self._bounds) - 1)])
+    def rest_of_window(self, position: int) -> int | None:
+        """Return the rows of a lane from `position` to a window's end, or None in its last."""
+        offset, lane = divmod(position, self.lanes)
+        start, stop = self._lane_starts[lane : lane + 2].tolist()
+        wanted = min(start + max(offset, 1), stop)
+        bound = int(self._bounds[np.searchsorted(self._bounds, wanted)])
+        return None if bound == stop else bound - start - offset
 
     def __call__(self, positions: Rows) -> Rows:
         if not len(positions):
             return positions
+        if self.lanes > 1:
+            offsets, lanes = np.divmod(positions, self.lanes)
+            positions = self._lane_starts.take(lanes) + offsets
         first, last = self._window_of(np.array([positions.min(), positions.max()])).tolist()
         if first == last:
-            return self._places(first, positions)
+            return self._window(first).places(positions)
         places, windows = np.empty_like(positions), self._window_of(positions)
         for window in np.unique(windows).tolist():
             inside = windows == window
-            places[inside] = self._places(window, positions[inside])
+            places[inside] = self._window(window).places(positions[inside])
         return places
 
     def _window_of(self, positions: Rows) -> Rows:
         return np.searchsorted(self._bounds, positions, "right") - 1
 
-    def _places(self, window: int, positions: Rows) -> Rows:
-        last = self._last
-        if last is None or last.number != window:
-            start, stop = self._bounds[window : window + 2].tolist()
-            chunks = slice(*np.searchsorted(self._ends, [start, stop], "right").tolist())
-            order = shuffled(stop - start, self._seed, self._epoch, window)
-            last = _Window(window, start, order, self._ends[chunks], self._shifts[chunks])
-            self._last = last
-        return last.places(positions)
+    def _window(self, number: int) -> _Window:
+        if (window := self._windows.get(number)) is None:
+            start, stop = self._bounds[number : number + 2].tolist()
+            low, high = np.searchsorted(self._ends, [start, stop - 1], "right").tolist()
+            order = shuffled(stop - start, self._seed, self._epoch, number)
+            ends = np.minimum(self._ends[low : high + 1], stop)
+            window = _Window(start, order, ends, self._shifts[low : high + 1])
+            # A new dict, since another thread may be reading the old one.
+            recent = [*self._windows.items(), (number, window)]
+            self._windows = dict(recent[-min(self.lanes, _WINDOWS_KEPT) :])
+        return window
 
 
 class _Window:
-    """The stretch of the line from `start` that holds the chunks which end at `ends`."""
+    """The stretch of the chunks from `start` that holds those which end at `ends`."""
 
-    def __init__(
-        self, number: int, start: int, order: Callable[[Rows], Rows], ends: Rows, shifts: Rows
-    ) -> None:
-        self.number, self._start, self._order = number, start, order
+    def __init__(self, start: int, order: Callable[[Rows], Rows], ends: Rows, shifts: Rows) -> None:
+        self._start, self._order = start, order
         self._ends, self._shifts = ends - start, shifts + start
         # The chunk at every 2 ** bits rows. That settles most rows without a binary search.
         self._bits = max(0, (int(self._ends[-1]) // len(ends)).bit_length() - 4)

@@ -29,7 +29,9 @@ class Source:
     route: str
     #: The names that the values stand for, if they are categorical codes.
     categories: list[Any] | None = None
-    #: If the rows are sparse: how many stored values lie before each row, and before the end.
+    #: Whether the rows differ in length. Then `shape[1]` is the longest.
+    ragged = False
+    #: If the rows are sparse or ragged: the stored values before each row, and before the end.
     pointers: Array | None = None
     #: The rows in a storage chunk, on average, if the source is stored in chunks.
     chunk_rows: float | None = None
@@ -46,12 +48,19 @@ class Source:
     opened: ExitStack | None = None
 
     @property
+    def sparse(self) -> bool:
+        """Whether the rows are those of a sparse matrix."""
+        return self.pointers is not None and not self.ragged
+
+    @property
     def row_bytes(self) -> int:
         """The memory that an average row takes once read."""
         if self.pointers is None:
             return math.prod(self.shape[1:]) * self.dtype.itemsize
-        index_bytes = 4 if self.shape[1] < 2**31 else 8
         stored = int(self.pointers[-1]) / max(1, self.shape[0])
+        if self.ragged:
+            return math.ceil(stored * math.prod(self.shape[2:]) * self.dtype.itemsize) + 8
+        index_bytes = 4 if self.shape[1] < 2**31 else 8
         return math.ceil(stored * (self.dtype.itemsize + index_bytes) + index_bytes)
 
     def unit_of(self, rows: Rows) -> Rows:
@@ -108,7 +117,7 @@ class SlowSource(Source, ABC):
     def read(self, request: Request, store: Any) -> None:
         """Do `store[slots] = source[rows]` for the request's pieces, on any thread.
 
-        `store` is an array, or a `SparseStore` if the source is sparse.
+        `store` is an array, or a `SparseStore` or `RaggedStore` for such a source.
         """
 
 

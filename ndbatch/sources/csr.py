@@ -48,8 +48,7 @@ class SparseStore:
 
     def __init__(self, source: Source, held: range | Array) -> None:
         assert source.pointers is not None
-        rows = slice(held.start, held.stop) if isinstance(held, range) else held
-        pointers = pointers_for(source.pointers[1:][rows] - source.pointers[:-1][rows])
+        pointers = pointers_for(row_lengths(source.pointers, held))
         stored, columns = int(pointers[-1]), source.shape[1]
         pointers = pointers.astype(index_dtype(stored, columns, len(held)), copy=False)
         values = allocate((stored,), working_dtype(source.dtype))
@@ -79,8 +78,10 @@ def index_dtype(*counts: int) -> DType:
     return np.dtype(np.int32 if max(counts) < 2**31 else np.int64)
 
 
-def row_lengths(pointers: Array, rows: Rows) -> Array:
+def row_lengths(pointers: Array, rows: range | Array) -> Array:
     """Return the number of stored values in each of `rows`."""
+    if isinstance(rows, range):
+        rows = np.arange(rows.start, rows.stop, rows.step)
     lengths: Array = pointers[1:].take(rows) - pointers.take(rows)
     return lengths
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, DType
+from ndbatch.arrays import Array
+from ndbatch.casting import holds_integers
 
 
 def from_pandas(title: str, value: Any) -> tuple[Array, list[Any] | None]:
@@ -50,7 +51,7 @@ def _table(title: str, frame: Any) -> Array:
     common = np.result_type(*{column.dtype for column in columns}) if numeric else np.dtype(object)
     table = np.empty(frame.shape, common)
     for place, (name, column) in enumerate(zip(frame.columns, columns, strict=True)):
-        if not _holds(common, column):
+        if not holds_integers(common, column):
             raise ValueError(
                 f"{title} mixes dtypes, and {common} would round the integers in column {name!r}. "
                 "Pass that column as an input of its own, or convert the frame with .astype()."
@@ -58,10 +59,3 @@ def _table(title: str, frame: Any) -> Array:
         # numpy turns nanosecond times into bare integers when it makes objects of them.
         table[:, place] = column if numeric else frame.iloc[:, place].to_numpy(object)
     return table
-
-
-def _holds(dtype: DType, column: Array) -> bool:
-    if column.dtype.kind not in "iu" or dtype.kind not in "fc":
-        return True
-    with np.errstate(invalid="ignore"):
-        return bool((column.astype(dtype).real.astype(column.dtype) == column).all())

@@ -26,6 +26,8 @@ class JoinedSource(SlowSource):
         self.unit_edges = np.concatenate([*map(np.add, starts, self._first_rows), [count]])
         self.unit_rows = -(-count // int(self._first_units[-1]))
         self.shape, self.dtype = (count, *parts[0].shape[1:]), parts[0].dtype
+        if parts[0].ragged:
+            self.ragged, self.shape = True, (count, max(part.shape[1] for part in parts))
         if pointers := [part.pointers for part in parts if part.pointers is not None]:
             self.pointers = pointers_for(np.concatenate(list(map(np.diff, pointers))))
         if chunk_rows := [part.chunk_rows for part in parts if part.chunk_rows]:

@@ -17,6 +17,7 @@ from ndbatch.sources.csr import CsrSource
 from ndbatch.sources.dense import DenseSource
 from ndbatch.sources.frames import from_pandas
 from ndbatch.sources.indexed import open_indexed
+from ndbatch.sources.ragged import Ragged, RaggedSource
 
 _FRAMEWORKS = {
     "torch": tensors.from_torch,
@@ -37,6 +38,8 @@ def open_source(title: str, value: Any, layout: str) -> Source:
         return hdf5.open_source(title, value, layout)
     if isinstance(value, hdf5.Files):
         return value._source(title, layout)
+    if isinstance(value, Ragged):
+        return RaggedSource(title, value, layout)
     categories = None
     if isinstance(value, list | tuple | range):
         value = _from_list(title, value)
@@ -79,8 +82,8 @@ def _from_list(title: str, values: Sequence[Any]) -> Array:
         names = " and ".join(sorted(kind.__name__ for kind in kinds))
         raise TypeError(
             f"{title} is a list of {names}, which is ambiguous. For one input with these as its "
-            "rows, pass np.asarray(...) of it, first padding rows that differ in length (Ragged "
-            "rows). For several inputs, pass a dict of arrays."
+            "rows, pass np.asarray(...) of it, or Ragged(...) if they differ in length. For "
+            "several inputs, pass a dict of arrays."
         )
     array = np.asarray(values)
     if texts and array.tolist() != list(values):  # numpy's strings drop trailing NULs.

@@ -17,6 +17,7 @@ import numpy as np
 from ndbatch.arrays import Array, Column, Rows, ranges
 from ndbatch.sources.base import JOB_BYTES, DirectSource, Request, SlowSource, Source, allocate
 from ndbatch.sources.csr import SparseStore, pointers_for, row_lengths
+from ndbatch.sources.ragged import RaggedStore
 
 _JOB_UNITS = 2**15
 
@@ -75,6 +76,17 @@ def fetch_staged(source: SlowSource, rows: Rows, opening: int) -> Fetch:
     return Fetch(take, _jobs(source, needs, opening, read), by_position=True)
 
 
+def read_now(source: Source, rows: Rows) -> Column:
+    """Return `rows` of any source, read on this thread."""
+    if isinstance(source, DirectSource):
+        return source.take(rows)
+    assert isinstance(source, SlowSource)
+    fetch = fetch_staged(source, rows, len(rows))
+    for _, job in fetch.jobs:
+        job()
+    return fetch.take(slice(None))
+
+
 def rows_that_fit(source: Source, rows: Rows, room: int) -> int:
     """Return how many of `rows`, from the first, fit in the memory of `room` average rows."""
     if source.pointers is None:
@@ -125,9 +137,9 @@ class Kept:
         return np.searchsorted(self._held, rows)
 
 
-def _store(source: Source, held: range | Array) -> Array | SparseStore:
+def _store(source: Source, held: range | Array) -> Array | SparseStore | RaggedStore:
     if source.pointers is not None:
-        return SparseStore(source, held)
+        return (RaggedStore if source.ragged else SparseStore)(source, held)
     return allocate((len(held), *source.shape[1:]), source.dtype)
 
 

@@ -1,5 +1,6 @@
-"""Running functions ahead of time, in order."""
+"""Running functions ahead of time, in order. `processes` is imported only when it is needed."""
 
+from ndbatch.workers.pools import Pool, Stuck, ThreadPool
 from ndbatch.workers.threads import Call, Crew, Jobs, usable_cores
 
-__all__ = ["Call", "Crew", "Jobs", "usable_cores"]
+__all__ = ["Call", "Crew", "Jobs", "Pool", "Stuck", "ThreadPool", "usable_cores"]

@@ -46,7 +46,7 @@ def plain_elements(dataset: Any) -> None:
     require(0 not in dataset.shape, "it is empty")
 
 
-def contiguous_offset(handle: Handle) -> int:
+def contiguous_offset(handle: Handle, itemsize: int) -> int:
     """Return where the values of an unchunked dataset start in its file."""
     dataset = handle.dataset
     properties = dataset.id.get_create_plist()
@@ -54,7 +54,7 @@ def contiguous_offset(handle: Handle) -> int:
     require(not properties.get_external_count(), "its values are in external files")
     # With a user block, an unallocated dataset reports an offset all the same.
     allocated = dataset.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
-    size = math.prod(dataset.shape) * dataset.dtype.itemsize
+    size = math.prod(dataset.shape) * itemsize
     require(allocated and dataset.id.get_storage_size() == size, "it has never been written")
     offset: int = dataset.id.get_offset()
     require(offset + size <= handle.file_size, "it reaches past the end of the file")

@@ -21,6 +21,7 @@ from ndbatch.sources.hdf5.mapped import MappedChunks, MappedSource
 from ndbatch.sources.hdf5.sparse import MappedMatrix, StagedMatrix
 from ndbatch.sources.hdf5.tiles import grid
 from ndbatch.sources.hdf5.vetting import Vetting
+from ndbatch.sources.hdf5.vlen import VlenSource, values_dtype
 
 
 def recognises(value: object) -> bool:
@@ -56,7 +57,11 @@ def _source(
         codes, names = (_for_h5py(title, dataset) for dataset in categorical)
         return CategoricalSource.read(title, codes, names)
     if isinstance(value, h5py.Dataset):
-        return _dataset(title, _checked(title, hold(value)), layout)
+        handle = _typed(title, hold(value))
+        if (dtype := values_dtype(value)) is None:
+            return _dataset(title, handle, layout)
+        require_filters(handle)
+        return VlenSource(title, handle, dtype, layout)
     shape = encodings.matrix_shape(title, value)
     data, indices = (
         _dataset(title, _checked(title, hold(value[name])), "N") for name in ("data", "indices")
@@ -76,16 +81,21 @@ def _unwrapped(value: Any) -> Any:
     return getattr(value, "group", value) if backed else value
 
 
-def _checked(title: str, handle: Handle) -> Handle:
+def _typed(title: str, handle: Handle) -> Handle:
     try:
-        dtype = handle.dataset.dtype
+        _ = handle.dataset.dtype
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{title}, {handle}, has a type that numpy lacks ({error}). Store it as another type."
         ) from None
-    if h5py.check_vlen_dtype(dtype) not in (None, str, bytes):
+    return handle
+
+
+def _checked(title: str, handle: Handle) -> Handle:
+    """Return the handle of a matrix's or a categorical's part, if its elements are single."""
+    if values_dtype(_typed(title, handle).dataset) is not None:
         raise TypeError(
-            f"{title}, {handle}, has rows of different lengths. Store them padded to one length."
+            f"{title}, {handle}, has variable-length elements. Store it as plain numbers."
         )
     return handle
 
@@ -112,7 +122,7 @@ def _dataset(title: str, handle: Handle, layout: str) -> Source:
         if dataset.chunks is not None:
             return _chunked(handle, axis)
         allow.direct_reading(handle)
-        return MappedSource(handle, axis, allow.contiguous_offset(handle))
+        return MappedSource(handle, axis, allow.contiguous_offset(handle, dataset.dtype.itemsize))
     except Exception as error:
         reason = _reason(error)
     require_filters(handle)

@@ -19,6 +19,7 @@ from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.categorical import CategoricalSource
 from ndbatch.sources.hdf5.choose import open_source
 from ndbatch.sources.hdf5.handle import absolute, changed, reopening, stamp
+from ndbatch.sources.hdf5.vlen import values_dtype
 from ndbatch.sources.joined import JoinedSource
 
 # An input holds this many files open, and opens the others for each read.
@@ -168,5 +169,7 @@ def _form(item: Any) -> tuple[str, tuple[int, ...], DType]:
         )
     if (names := encodings.old_categories(item)) is not None:
         return f"codes for {names}", item.shape, item.dtype  # Other names would mislabel rows.
+    if (values := values_dtype(item)) is not None:
+        return "ragged", item.shape, values
     dtype = np.dtype(object) if h5py.check_string_dtype(item.dtype.base) else item.dtype.base
     return "dense", (*item.shape, *item.dtype.shape), dtype

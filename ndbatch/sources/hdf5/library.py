@@ -37,7 +37,7 @@ class LibrarySource(SlowSource):
         self.dtype = np.dtype(object) if self._strings else dataset.dtype.base
         trailing = self.shape[1 : dataset.ndim]
         self._vetting = Vetting(handle, axis)
-        self.unit_rows = dataset.chunks[axis] if dataset.chunks else 1
+        self.unit_rows = dataset.chunks[axis] if dataset.chunks else 1  # For `_object_bytes`.
         self._row_bytes = super().row_bytes + self._object_bytes(trailing)
         slab_rows = max(1, _SLAB_BYTES // max(1, self._row_bytes))
         chunk = rows_first(dataset.chunks, axis) if dataset.chunks else (slab_rows, *trailing)

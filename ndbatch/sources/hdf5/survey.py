@@ -11,6 +11,7 @@ import h5py
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.files import find, open_file
 from ndbatch.sources.hdf5.filters import filters_of
+from ndbatch.sources.hdf5.vlen import values_dtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,8 @@ def survey(path: str, key: str = "/") -> Iterator[Entry]:
 def _storage(dataset: Any) -> str:
     try:
         kind = "string" if h5py.check_string_dtype(dataset.dtype) else str(dataset.dtype)
+        if (values := values_dtype(dataset)) is not None:
+            kind = f"variable-length {values}"
     except (TypeError, ValueError):
         kind = "of a type that numpy lacks"
     chunks = f"chunks {dataset.chunks}" if dataset.chunks else "no chunks"

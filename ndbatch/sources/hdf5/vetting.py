@@ -30,7 +30,7 @@ class Vetting:
         # Where we cannot decode or list the chunks, libhdf5's word has to do.
         with suppress(allow.NotAllowed, OSError, RuntimeError):
             allow.require(dataset.chunks, "it has no chunks")
-            self._decoder = Decoder(dataset, _stored_size(dataset))
+            self._decoder = Decoder(dataset, stored_size(dataset))
             if not self._decoder.filtered:  # The list tells, so only the faulty ones are noted.
                 allow.require(hasattr(dataset.id, "chunk_iter"), "its chunks cannot be listed")
                 listed = listing(dataset)
@@ -61,10 +61,11 @@ class Vetting:
             self._unseen[number] = False
 
 
-def _stored_size(dataset: Any) -> int:
+def stored_size(dataset: Any) -> int:
     """Return the bytes that an element takes in the file."""
-    strings = h5py.check_string_dtype(dataset.dtype)
-    if strings and strings.length is None:  # A length, an address and an index in a heap.
+    if (
+        h5py.check_vlen_dtype(dataset.dtype) is not None
+    ):  # A length, an address and an index in a heap.
         return 4 + int(dataset.file.id.get_create_plist().get_sizes()[0]) + 4
     allow.require(not dataset.dtype.hasobject, "its elements have no fixed size")
     return int(dataset.id.get_type().get_size())

@@ -80,13 +80,13 @@ def test_bands_larger_than_a_job_are_read_in_tiles(stored, chunks, mode):
 
 def test_what_has_no_rows_of_one_shape_is_refused(stored):
     file = stored(lambda f: f.update({"x": 1.0, "g/a": [1], "e": h5py.Empty("f4")})).file
-    ragged = stored(None, shape=(2,), dtype=h5py.vlen_dtype("i4"))
+    ragged = stored(None, shape=(2, 2), dtype=h5py.vlen_dtype("i4"))
     for value, message in [
         (file["x"], "scalar"),
         (file["e"], "scalar"),
         (file["g"], r"group '/g' of .*\['a'\]"),
         (file, r"group '/'.*\['e', 'g', 'x'\]"),
-        (ragged, "rows of different lengths"),
+        (ragged, "Only one axis of rows of numbers"),
         (stored(np.zeros((0, 3))), "has no rows"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -9,14 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.sparse import BCSR
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, Sharding
 
-from ndbatch.adapters.base import Adapter, Form
+from ndbatch.adapters.base import NARROWED, Adapter, Form
+from ndbatch.adapters.jax import pytree
+from ndbatch.adapters.jax.shardings import check_split, divides, global_shape, moved
 from ndbatch.arrays import Array, Column, DType, Rows, is_number, native
 from ndbatch.batch import DataBatch, Schema, assemble
 
 # Up to this size a compiled identity moves a batch several times as fast as `device_put`.
 _SMALL_BYTES = 2**20
+# But it is compiled for each shape, and padded batches can have very many.
+_MOST_COMPILED = 16
 _INT32_MAX = 2**31 - 1
 
 
@@ -35,14 +39,18 @@ class JaxAdapter(Adapter):
                 f"device={device!r} means nothing to backend='jax'. Pass a jax.Device, such as "
                 "jax.devices()[0], or a NamedSharding."
             )
-        if device is not None and not device.is_fully_addressable:
-            raise ValueError(
-                f"device={device!r} includes devices of other processes. Use this process's own."
-            )
+        self.joins_parts = device is not None and not device.is_fully_addressable
+        if self.joins_parts and not isinstance(device, NamedSharding):
+            raise ValueError(f"device={device!r} belongs to another process. Use this one's own.")
+        # The parts that a delivered array holds.
+        self._parts = 1
         self._sharding: Sharding | None = device
         # Settled now, so that the descriptors stay true if the setting is changed for a while.
         self._index_dtype = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
         self._stored: list[int] = []
+        self._compiled: set[tuple[tuple[int, ...], ...]] = set()
+        # The shapes and sparseness that `convert` last accepted.
+        self._form: list[tuple[tuple[int, ...], bool]] = []
 
     def dtype(self, title: str, dtype: DType) -> DType:
         held = native(dtype)
@@ -67,12 +75,24 @@ class JaxAdapter(Adapter):
                     f"{form.title} is sparse, and JAX cannot shard that. "
                     "Add dense=True, or pass one device as device=."
                 )
-            sharding = _moved(self._sharding, len(form.shape), form.axis)
-            if not _divides(sharding, form.shape):
+            sharding = moved(self._sharding, len(form.shape), form.axis)
+            shape = global_shape(form.shape, form.axis, self._parts)
+            if not divides(sharding, shape):
                 raise ValueError(
-                    f"{form.title} has batches of shape {form.shape}, which device={sharding} "
+                    f"{form.title} has batches of shape {shape}, which device={sharding} "
                     "does not divide evenly. Change the sharding's spec."
                 )
+
+    def accept_parts(self, parts: int, part: int, batch_size: int | None, short: bool) -> None:
+        if not (self.joins_parts and isinstance(self._sharding, NamedSharding)):
+            return
+        if short or batch_size is None:
+            raise ValueError(
+                f"device={self._sharding} joins the batches of all processes into one array, so "
+                "they must be of one size. Use a batch_size, and a tail other than 'keep'."
+            )
+        check_split(self._sharding, parts, part, batch_size)
+        self._parts = parts
 
     def accept_rows(self, batch_sizes: Iterable[int], highest_row: int) -> None:
         if highest_row > np.iinfo(self._index_dtype).max:
@@ -80,40 +100,90 @@ class JaxAdapter(Adapter):
         if not isinstance(self._sharding, NamedSharding):
             return
         for size in batch_sizes:
-            if not _divides(_moved(self._sharding, 1, 0), (size,)):
+            if not divides(moved(self._sharding, 1, 0), (size * self._parts,)):
                 raise ValueError(
                     f"device={self._sharding} cannot divide a batch of {size} rows evenly. Make "
-                    "batch_size a multiple of its devices, and use a last_batch_handle other than "
-                    "'keep'."
+                    "batch_size a multiple of its devices, and use a tail other than 'keep'."
                 )
 
     def deliver(
-        self, pieces: list[Any], schema: Schema, rows: Rows, batch_size: int, pad: int
+        self,
+        pieces: list[Any],
+        schema: Schema,
+        rows: Rows,
+        lengths: dict[str, Array],
+        batch_size: int,
+        pad: int,
     ) -> list[DataBatch]:
+        lengths = {name: each.astype(self._index_dtype) for name, each in lengths.items()}
+        origin = (schema, rows.astype(self._index_dtype), lengths, batch_size, np.asarray)
+        axes = [(layout or "N").index("N") for layout in schema.layouts]
+        batches, inputs = assemble(pieces, origin, pad), len(axes)
+        axes += [0] * (2 + len(lengths))
+        for batch in batches:
+            placed = self._placed([*batch, batch.index, batch.mask, *batch.lengths.values()], axes)
+            batch.data, batch.label = placed[: len(batch.data)], placed[len(batch.data) : inputs]
+            batch.index, batch.mask, *rest = placed[inputs:]
+            batch.lengths = dict(zip(lengths, rest, strict=True))
+        return batches
+
+    def convert(self, columns: list[Column]) -> Sequence[Any]:
+        form = [(column.shape, not isinstance(column, np.ndarray)) for column in columns]
+        if form != self._form:
+            if self.joins_parts and self._form:
+                raise ValueError(
+                    f"A batch has arrays of the shapes {[shape for shape, _ in form]}, unlike the "
+                    "first, so the processes may disagree on the array that device= makes of "
+                    "theirs. Pad every sample to one shape."
+                )
+            self.accept([Form("An array", shape, 0, sparse, None) for shape, sparse in form])
+            self._form = form
+        return self._placed(columns, [0] * len(columns)) if columns else []
+
+    def _placed(self, columns: list[Column], axes: list[int]) -> list[Any]:
         if self._index_dtype == np.int64 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
             raise RuntimeError(
                 "The iterator was built with jax_enable_x64 on, and it is now off, so JAX would "
                 "wrap its integers. Use the iterator under the setting that it was built with."
             )
-        origin = (schema, rows.astype(self._index_dtype), batch_size, np.asarray)
-        axes = [(layout or "N").index("N") for layout in schema.layouts]
-        return [self._on_device(batch, axes) for batch in assemble(pieces, origin, pad)]
-
-    def _on_device(self, batch: DataBatch, axes: list[int]) -> DataBatch:
-        columns = [*batch, batch.index, batch.mask]
+        if self.joins_parts:
+            return list(map(self._joined, columns, axes))
         arrays: list[Array] = []
         shardings: list[Sharding | None] = []
-        for place, (column, axis) in enumerate(zip(columns, [*axes, 0, 0], strict=True)):
+        for place, (column, axis) in enumerate(zip(columns, axes, strict=True)):
             parts = [column] if isinstance(column, np.ndarray) else self._padded(column, place)
             arrays += parts
-            shardings += [_moved(self._sharding, part.ndim, axis) for part in parts]
-        placed = iter(_put(arrays, tuple(shardings)))
-        *inputs, batch.index, batch.mask = [
+            shardings += [moved(self._sharding, part.ndim, axis) for part in parts]
+        placed = iter(self._put(arrays, tuple(shardings)))
+        return [
             next(placed) if isinstance(column, np.ndarray) else _bcsr(placed, column.shape)
             for column in columns
         ]
-        batch.data, batch.label = inputs[: len(batch.data)], inputs[len(batch.data) :]
-        return batch
+
+    def _put(self, arrays: list[Array], shardings: tuple[Sharding | None, ...]) -> Iterable[Any]:
+        if sum(array.nbytes for array in arrays) <= _SMALL_BYTES:
+            shapes = tuple(array.shape for array in arrays)
+            if shapes in self._compiled or len(self._compiled) < _MOST_COMPILED:
+                self._compiled.add(shapes)
+                return _identity(shardings)(*arrays)
+        placed: Iterable[Any] = jax.device_put(tuple(arrays), shardings)
+        return placed
+
+    def _joined(self, array: Array, axis: int) -> jax.Array:
+        if not array.ndim:
+            raise ValueError(
+                "A batch holds an array with no axes, on which the processes could disagree. "
+                "Give it a row for each sample."
+            )
+        shape = global_shape(array.shape, axis, self._parts)
+        sharding = moved(self._sharding, array.ndim, axis)
+
+        def shard(index: Any) -> Array:
+            rows = range(shape[axis])[index[axis]]
+            first = rows.start % array.shape[axis]  # `accept_parts` saw that they are ours.
+            return array[(*index[:axis], slice(first, first + len(rows)), *index[axis + 1 :])]
+
+        return jax.make_array_from_callback(shape, sharding, shard)
 
     def _padded(self, matrix: Column, place: int) -> list[Array]:
         """Return a CSR matrix's arrays, padded to a length that few batches differ in."""
@@ -135,39 +205,8 @@ def _holds(dtype: DType) -> bool:
 
 def _too_wide(fault: str) -> OverflowError:
     return OverflowError(
-        f"{fault}, which does not fit the 32-bit integers that JAX is using. "
-        "Call jax.config.update('jax_enable_x64', True) first."
+        f"{fault}, which does not fit the 32-bit integers that JAX is using. {NARROWED}"
     )
-
-
-@cache
-def _moved(sharding: Any, ndim: int, axis: int) -> Any:
-    """Return `sharding` for `ndim` axes, with the first entry of its spec moved to `axis`."""
-    if not isinstance(sharding, NamedSharding):
-        return sharding
-    batch, *rest = [*sharding.spec, *[None] * ndim][:ndim]
-    rest.insert(axis, batch)
-    while rest and rest[-1] is None:
-        rest.pop()
-    spec = PartitionSpec(*rest)  # type: ignore[no-untyped-call]
-    return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
-
-
-def _divides(sharding: Sharding, shape: tuple[int, ...]) -> bool:
-    try:
-        sharding.shard_shape(shape)
-    except ValueError:
-        return False
-    return True
-
-
-def _put(arrays: list[Array], shardings: tuple[Sharding | None, ...]) -> Sequence[jax.Array]:
-    placed: Sequence[jax.Array]
-    if sum(array.nbytes for array in arrays) <= _SMALL_BYTES:
-        placed = _identity(shardings)(*arrays)
-    else:
-        placed = jax.device_put(tuple(arrays), shardings)
-    return placed
 
 
 @cache
@@ -185,18 +224,4 @@ def _bcsr(placed: Any, shape: tuple[int, int]) -> BCSR:
     return BCSR(arrays, shape=shape, indices_sorted=True, unique_indices=True)
 
 
-def _flatten(batch: DataBatch) -> tuple[tuple[Any, ...], tuple[Schema, Any]]:
-    # `pad` is left out and found again from `mask`: as static data it would cost a trace for the
-    # last batch, and as a leaf it would have no batch axis to shard or map over.
-    children = (batch.data, batch.label, batch.index, batch.mask, batch.lengths)
-    return children, (batch._schema, batch.bucket_key)
-
-
-def _unflatten(static: tuple[Schema, Any], children: Iterable[Any]) -> DataBatch:
-    batch = object.__new__(DataBatch)
-    batch._schema, batch.bucket_key = static
-    batch.data, batch.label, batch.index, batch.mask, batch.lengths = children
-    return batch
-
-
-jax.tree_util.register_pytree_node(DataBatch, _flatten, _unflatten)
+pytree.register()

@@ -1,0 +1,145 @@
+"""Making one array of a batch's: numpy of numpy, and torch of torch, which is never imported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ndbatch.arrays import Array, DType, is_number, native, numpy_dtype, unmasked
+from ndbatch.batchify.structure import Path, named
+from ndbatch.casting import cast, filler, joined
+
+_WIDER = "Give the samples a dtype that holds it."
+
+
+def is_tensor(value: object) -> bool:
+    """Say whether `value` is a torch tensor."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_tensor(array: Array) -> Any:
+    """Return a numpy array as a torch tensor. torch must have been imported."""
+    return sys.modules["torch"].from_numpy(array)
+
+
+def stack(samples: Sequence[Any], path: Path, remedy: str) -> Any:
+    """Return the samples along a new first axis. `remedy` is for shapes that differ."""
+    kinds = set(map(type, samples))
+    if len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.number):
+        values = np.array(samples)
+        if values.dtype.kind == np.dtype(kind).kind:  # Not so for integers beyond 64 bits.
+            return values
+    arrays = alike(samples, path)
+    check_shapes(arrays, (), path, remedy)
+    if is_tensor(arrays[0]):
+        return sys.modules["torch"].stack(arrays)
+    if arrays[0].dtype.hasobject:
+        return np.stack(arrays)
+    return np.array(arrays, arrays[0].dtype)
+
+
+def stack_sparse(samples: Sequence[Any], path: Path) -> Any:
+    """Return sparse rows as one CSR matrix."""
+    rows = [sample.reshape(1, -1) if sample.ndim == 1 else sample for sample in samples]
+    if len({(row.shape, row.dtype) for row in rows}) > 1 or rows[0].shape[0] != 1:
+        found = sorted({f"{row.shape} {row.dtype}" for row in rows})
+        raise ValueError(
+            f"{named(path)} is sparse, as {', '.join(found[:4])}. Only single rows of one length "
+            "and dtype can be stacked; keep others with batchify.AsList()."
+        )
+    matrix = type(rows[0].tocsr())(scipy.sparse.vstack(rows, "csr"), copy=True)
+    matrix.sum_duplicates()
+    return matrix
+
+
+def pad(arrays: list[Any], shape: Sequence[int], argument: str, value: Any) -> Any:
+    """Return `alike` arrays along a new first axis, each filled up to `shape` at its ends."""
+    first, shape = arrays[0], (len(arrays), *shape)
+    if is_tensor(first):
+        stand_in = np.float32 if first.is_floating_point() and first.itemsize < 4 else first.dtype
+        batch = first.new_full(shape, filler(argument, value, numpy_dtype(stand_in)).item())
+    else:
+        batch = np.full(shape, filler(argument, value, first.dtype))
+    for place, array in enumerate(arrays):
+        batch[(place, *map(slice, array.shape))] = array
+    return batch
+
+
+def check_shapes(arrays: list[Any], free: Sequence[int], path: Path, remedy: str) -> None:
+    """Refuse arrays that differ in their number of axes, or on an axis that is not `free`."""
+    shapes = [tuple(shape) for shape in dict.fromkeys(array.shape for array in arrays)]
+    fixed = {tuple(None if a in free else n for a, n in enumerate(shape)) for shape in shapes}
+    if len(fixed) > 1:
+        if len(set(map(len, shapes))) > 1:
+            remedy = "Give them one number of axes, or keep them as a list with batchify.AsList()."
+        listing = ", ".join(map(str, shapes[:6])) + ", ..." * (len(shapes) > 6)
+        raise ValueError(f"{named(path)} has the shapes {listing} in one batch. {remedy}")
+
+
+def alike(samples: Sequence[Any], path: Path, dtype: DType | None = None) -> list[Any]:
+    """Return the samples as arrays of one dtype: `dtype`, or else the one that they have."""
+    title = named(path)
+    if dtype is None and all(map(is_tensor, samples)):
+        _one_dtype(title, {sample.dtype for sample in samples})
+        return list(samples)
+    arrays = [_array(title, sample) for sample in samples]
+    if dtype is None:
+        dtypes = {array.dtype for array in arrays}
+        if len(dtypes) == 1 and arrays[0].dtype.isnative:
+            return arrays
+        dtype = _common_dtype(title, samples, arrays)
+    if not is_number(dtype):
+        return [array.astype(dtype) for array in arrays]
+    for array in arrays:
+        if not is_number(array.dtype) or (array.dtype.kind == "c" != dtype.kind):
+            raise TypeError(f"{title} has dtype {array.dtype}, which is not cast to {dtype}.")
+    return [cast(title, array, dtype, _WIDER) for array in arrays]
+
+
+def _array(title: str, sample: Any) -> Array:
+    if type(sample) is np.ndarray:
+        return sample
+    if hasattr(sample, "asnumpy"):
+        sample = sample.asnumpy()
+    if not isinstance(sample, list | tuple | int):
+        return unmasked(title, sample)
+    try:
+        array = np.asarray(sample)
+    except ValueError:
+        array = np.asarray(None)
+    if not is_number(array.dtype):
+        raise ValueError(
+            f"{title} is a {type(sample).__name__} that is not one array of 64-bit numbers. "
+            "Convert it with np.asarray(), or keep it as it is with batchify.AsList()."
+        )
+    return array
+
+
+def _common_dtype(title: str, samples: Sequence[Any], arrays: list[Array]) -> DType:
+    """Python's numbers take the dtype of the arrays beside them, and empty arrays have no say."""
+    if not all(is_number(array.dtype) for array in arrays):
+        _one_dtype(title, {array.dtype.kind for array in arrays}, arrays)
+        return np.result_type(*{array.dtype for array in arrays})
+    full = [(s, a) for s, a in zip(samples, arrays, strict=True) if a.size]
+    full = full or list(zip(samples, arrays, strict=True))
+    plain = [a for s, a in full if isinstance(s, list | tuple) or type(s) in (bool, int, float)]
+    typed = {native(a.dtype) for s, a in full if not any(a is other for other in plain)}
+    if not typed:
+        return joined(title, [array.ravel() for array in plain]).dtype
+    dtype = next(iter(typed))
+    fitting = {"b": "b", "i": "biu", "u": "biu"}.get(dtype.kind, "biuf")
+    _one_dtype(title, typed | {a.dtype for a in plain if a.size and a.dtype.kind not in fitting})
+    return dtype
+
+
+def _one_dtype(title: str, dtypes: set[Any], arrays: Sequence[Array] = ()) -> None:
+    if len(dtypes) > 1:
+        found = sorted(set(map(str, [array.dtype for array in arrays] or dtypes)))
+        raise ValueError(
+            f"{title} has the dtypes {' and '.join(found)} in one batch, so batches would differ "
+            "in dtype. Give every sample the same, with .astype() or batchify.Pad(dtype=...)."
+        )

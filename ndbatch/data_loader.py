@@ -1,0 +1,208 @@
+"""`DataLoader`: arguments in, batches out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sized
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ndbatch import arguments
+from ndbatch.adapters import open_adapter
+from ndbatch.arrays import Rows, native
+from ndbatch.batchify.functions import Stack, checked
+from ndbatch.datasets import plain_arrays
+from ndbatch.delivery import deliver
+from ndbatch.fields import open_fields
+from ndbatch.loader import Loader
+from ndbatch.plan import Plan, Sampled, Selection, weigh
+from ndbatch.reader import BUFFER_BYTES, Reading
+from ndbatch.sample_reader import ArrayReader, SampleReader, Workers
+from ndbatch.samples import Maker
+from ndbatch.stream import Batches
+
+_TAILS = ("keep", "discard", "rollover", "roll_over")
+
+
+class DataLoader(Loader[Any]):
+    """Mini-batches from a dataset that gives one sample at a time. Each `for` is one epoch.
+
+    >>> samples = [{"x": n, "name": name} for n, name in enumerate("abc")]
+    >>> list(DataLoader(samples, batch_size=2))
+    [{'x': array([0, 1]), 'name': ['a', 'b']}, {'x': array([2]), 'name': ['c']}]
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`.
+        batch_size: The samples in a batch, for each part.
+        shuffle: Whether every epoch has a new uniform order.
+        sampler: Gives an epoch's indices, in place of `shuffle`. It needs a `__len__`.
+        last_batch: What becomes of samples that do not fill a batch: "keep" (the default) gives a
+            short batch, "discard" drops them, and "rollover" carries them into the next epoch.
+        batch_sampler: Gives each batch's indices, in place of the four arguments above.
+        batchify_fn: From a list of samples to a batch. The default is `batchify.Stack()`.
+        num_workers: Processes that make batches ahead. With 0, the loop's own thread does.
+        pin_memory: Whether torch tensors on the CPU are pinned, where there is a GPU.
+        prefetch: The batches made ahead. The default is twice `num_workers`.
+        thread_pool: Whether the workers are threads.
+        timeout: The seconds to wait for a worker's batch, or `None` for no limit.
+        seed: Fixes the order and the transforms' generators. `None` draws one from numpy's
+            global generator.
+        backend: "numpy", "torch" or "jax".
+        device: A torch device, or a JAX device or `NamedSharding`.
+        weights: One number for each sample. Each epoch then draws by weight, with replacement.
+        num_parts: How many processes share each epoch, or "auto" to ask torch or JAX.
+        part_index: Which of them this is, from 0.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        sampler: Any = None,
+        last_batch: str | None = None,
+        batch_sampler: Any = None,
+        batchify_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        *,
+        prefetch: int | None = None,
+        thread_pool: bool = False,
+        timeout: float | None = 120,
+        seed: int | None = None,
+        backend: str = "numpy",
+        device: Any = None,
+        weights: Any = None,
+        num_parts: int | str = 1,
+        part_index: int = 0,
+    ) -> None:
+        self._dataset, self._samplers = dataset, (sampler, batch_sampler)
+        plan = _plan(dataset, batch_size, shuffle, sampler, last_batch, batch_sampler, weights)
+        count = arguments.integer("num_workers", num_workers, 0)
+        self._workers = Workers(
+            count,
+            arguments.flag("thread_pool", thread_pool),
+            2 * count if prefetch is None else arguments.integer("prefetch", prefetch, 0),
+            arguments.seconds("timeout", timeout),
+        )
+        self._batchify = None if batchify_fn is None else checked("batchify_fn", batchify_fn)
+        self._backend = backend
+        self._adapter = open_adapter(backend, device, arguments.flag("pin_memory", pin_memory))
+        stacked = batchify_fn is None and batch_sampler is None
+        self._arrays = plain_arrays(dataset) if stacked else None
+        # Any other dataset may use random numbers.
+        drawn = arguments.seed(seed, needed=plan.random or self._arrays is None)
+        super().__init__(replace(plan, seed=drawn), seed is not None, num_parts, part_index)
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        """The samples in a batch of this part, or `None` with a `batch_sampler`."""
+        return self._whole.batch_size if self.batch_sampler is None else None
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers."""
+        return self._workers.count
+
+    @property
+    def sampler(self) -> Any:
+        """Your `sampler`, or else what Lightning calls `set_epoch` on."""
+        return super().sampler if self._samplers[0] is None else self._samplers[0]
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Your `batch_sampler`, or `None`."""
+        return self._samplers[1]
+
+    @property
+    def num_data(self) -> int:
+        """The number of samples in the current epoch, for all parts together."""
+        return super().num_data if self.batch_sampler is None else len(self.idx)
+
+    @property
+    def idx(self) -> Rows:
+        """This part's indices for the current epoch, in delivery order."""
+        if self.batch_sampler is None:
+            return super().idx
+        return np.concatenate(self._stream.current.epoch.order.drawn[1])
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`, and tell your sampler if it has a `set_epoch` too."""
+        epoch = arguments.integer("epoch", epoch, 0)
+        for sampler in self._samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+        super().set_epoch(epoch)
+
+    def __repr__(self) -> str:
+        plan = self._whole
+        return self._repr(
+            f"{type(self._dataset).__name__} of {len(plan.selection)}, "
+            f"batch_size={self.batch_size}, shuffle={plan.shuffle}, last_batch={plan.tail!r}, "
+            f"num_workers={self.num_workers}, backend={self._backend!r}"
+        )
+
+    def _open(self, plan: Plan) -> tuple[Plan, Batches[Any]]:
+        adapter = self._adapter
+        if self._arrays is not None:
+            inputs = {f"source {place}": array for place, array in enumerate(self._arrays)}
+            fields = open_fields("data", inputs, "data", "N", None, dense=False)
+            fields = [replace(field, dtype=native(field.dtype)) for field in fields]
+            helped = any(field.source.useful_threads for field in fields)
+            threads = self.num_workers * (helped and all(f.source.thread_safe for f in fields))
+            plan, reader = Reading(fields, "N", None, adapter, threads, BUFFER_BYTES).open(plan)
+            return plan, ArrayReader(reader)
+        adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
+        if self.batch_sampler is None:
+            adapter.accept_rows(plan.batch_sizes, 0)
+        maker = Maker(self._dataset, self._batchify or Stack())
+        to_backend = partial(deliver, adapter, self._backend, self._batchify is None)
+        return plan, SampleReader(maker, to_backend, self._workers)
+
+
+def _plan(
+    dataset: Any,
+    batch_size: Any,
+    shuffle: Any,
+    sampler: Any,
+    last_batch: Any,
+    batch_sampler: Any,
+    weights: Any,
+) -> Plan:
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+        raise TypeError(
+            f"dataset is a {type(dataset).__name__}. Pass an object with __len__ and __getitem__, "
+            "such as a list or an ArrayDataset."
+        )
+    if not (size := len(dataset)):
+        raise ValueError("dataset is empty. Pass one with at least one sample.")
+    shuffle = arguments.flag("shuffle", shuffle)
+    ordering = {"shuffle=True": shuffle, "weights": weights is not None}
+    sampled = None if sampler is None else Sampled("sampler", sampler, size)
+    if batch_sampler is not None:
+        others = {"batch_size": batch_size, "sampler": sampler, "last_batch": last_batch}
+        ordering |= {name: value is not None for name, value in others.items()}
+        sampled, batch_size = Sampled("batch_sampler", batch_sampler, size), 1
+    if sampled is not None:
+        for name, given in ordering.items():
+            arguments.exclusive({sampled.argument: True, name: given})
+    if batch_size is None:
+        raise TypeError("batch_size is missing. Pass batch_size=, or a batch_sampler.")
+    tail = arguments.choice("last_batch", "keep" if last_batch is None else last_batch, _TAILS)
+    return Plan(
+        Selection(range(size)),
+        arguments.integer("batch_size", batch_size, 1),
+        tail.replace("rollover", "roll_over"),
+        shuffle,
+        seed=0,
+        weights=None if weights is None else weigh(weights, size),
+        sampled=sampled,
+        tail_argument="last_batch",
+    )

@@ -1,0 +1,223 @@
+"""Datasets, which give one sample at a time: `Dataset`, `ArrayDataset` and their transforms."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from ndbatch import arguments
+from ndbatch.arrays import is_number, scipy_holds
+from ndbatch.batchify.structure import like
+from ndbatch.sources import Ragged, RaggedRows, Source, open_source, read_now
+
+#: While a loader reads a sample: what returns that sample's generator. It is not an argument, so
+#: that it also passes through wrappers such as torch's `Subset`.
+SAMPLE_RNG: ContextVar[Callable[[], np.random.Generator]] = ContextVar("SAMPLE_RNG")
+#: From a place in a list of indices to the sample there.
+Getter = Callable[[int], Any]
+
+
+class Dataset(ABC):
+    """The base of datasets. Write `__len__` and `__getitem__`, and it adds the rest.
+
+    >>> class Squares(Dataset):
+    ...     def __len__(self):
+    ...         return 5
+    ...     def __getitem__(self, index):
+    ...         return index, index**2
+    >>> list(Squares().filter(lambda n, square: n % 2).transform_first(str))
+    [('1', 1), ('3', 9)]
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Any: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        for index in range(len(self)):
+            yield self[index]
+
+    def transform(self, fn: Callable[..., Any], *, rng: bool = False) -> Dataset:
+        """Return a dataset of `fn(sample)`, or of `fn(*sample)` for a tuple, run when it is read.
+
+        With `rng=True`, `fn` also gets `rng=`: a `numpy.random.Generator` that a loader fixes by
+        its seed, the epoch and the sample's position in it.
+        """
+        return _Transformed(self, fn, rng, first=False)
+
+    def transform_first(self, fn: Callable[..., Any], *, rng: bool = False) -> Dataset:
+        """As `transform`, for only the first item of a tuple, such as the image before a label."""
+        return _Transformed(self, fn, rng, first=True)
+
+    def filter(self, fn: Callable[..., Any]) -> Dataset:
+        """Return the samples for which `fn` is true. It reads every sample now, once.
+
+        A tuple is spread over `fn`'s arguments, unless `fn` takes only one.
+        """
+        arguments.function("fn", fn, "a function of a sample")
+        whole, kept = _takes_one(fn), []
+        for index, sample in enumerate(self):
+            if fn(*sample) if isinstance(sample, tuple) and not whole else fn(sample):
+                kept.append(index)
+        return _Subset(self, np.array(kept, np.int64))
+
+
+class _Batched(Dataset):
+    """A dataset that reads several samples for less than it reads them singly."""
+
+    def __getitem__(self, index: int) -> Any:
+        number, size = operator.index(index), len(self)
+        if not -size <= number < size:
+            raise IndexError(f"Index {number} is out of range for a dataset of {size} samples.")
+        return self._getter([number % size])(0)
+
+    @abstractmethod
+    def _getter(self, indices: list[int]) -> Getter: ...
+
+
+def getter(dataset: Any, indices: list[int]) -> Getter:
+    """Read what `indices` have in common, and return the way to each of their samples."""
+    if type(dataset).__getitem__ is _Batched.__getitem__:  # A subclass may have its own.
+        get: Getter = dataset._getter(indices)
+        return get
+    return lambda place: dataset[indices[place]]
+
+
+class ArrayDataset(_Batched):
+    """Sample `i` is row `i` of each source: a tuple, or with one source the row itself.
+
+    A source is a list of samples, a dataset, or any input of `NDArrayIter`, whose rows come as
+    numpy arrays.
+
+    >>> ArrayDataset(np.eye(2), ["a", "b"])[1]
+    (array([0., 1.]), 'b')
+    """
+
+    def __init__(self, *sources: Any) -> None:
+        if not sources:
+            raise ValueError("ArrayDataset() has no sources. Pass at least one array or list.")
+        self._given = sources
+        self._columns = [_column(f"source {place}", value) for place, value in enumerate(sources)]
+        sizes = [c.shape[0] if isinstance(c, Source) else len(c) for c in self._columns]
+        for place, size in enumerate(sizes):
+            if size != sizes[0]:
+                raise ValueError(
+                    f"source {place} has {size} samples but source 0 has {sizes[0]}. "
+                    "Every source of an ArrayDataset needs the same length."
+                )
+        self._size: int = sizes[0]
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_columns"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        ArrayDataset.__init__(self, *self._given)
+
+    def _getter(self, indices: list[int]) -> Getter:
+        parts = [
+            _rows(c, indices) if isinstance(c, Source) else getter(c, indices)
+            for c in self._columns
+        ]
+        return parts[0] if len(parts) == 1 else lambda place: tuple(part(place) for part in parts)
+
+
+def plain_arrays(dataset: Any) -> list[Any] | None:
+    """Return a dataset's arrays of numbers, if its stacked samples are just their rows."""
+    if (
+        not isinstance(dataset, ArrayDataset)
+        or type(dataset).__getitem__ is not _Batched.__getitem__
+    ):
+        return None
+    arrays = []
+    for value, column in zip(dataset._given, dataset._columns, strict=True):
+        if isinstance(column, Source):
+            holds = scipy_holds if column.sparse else is_number
+            plain = holds(column.dtype) and not column.ragged
+        else:
+            kinds = set(map(type, value)) if isinstance(value, list | tuple | range) else set()
+            plain = len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.number)
+            plain = plain and (value := np.array(value)).dtype == np.dtype(kind)
+        if not plain:
+            return None
+        arrays.append(value)
+    return arrays
+
+
+def _column(title: str, value: Any) -> Any:
+    """Return the `Source` of an input, or else a sequence of samples as it is."""
+    is_input = isinstance(value, Ragged) or hasattr(value, "shape") or hasattr(value, "attrs")
+    if is_input and not isinstance(value, Dataset):
+        return open_source(title, value, "N")
+    indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
+    if not indexed or isinstance(value, Mapping | str | bytes):
+        raise TypeError(
+            f"{title} is a {type(value).__name__}. Pass an array, a list of samples or a dataset."
+        )
+    return value
+
+
+def _rows(source: Source, indices: list[int]) -> Getter:
+    column = read_now(source, np.array(indices, np.int64))
+    if isinstance(column, np.ndarray):
+        return column.__getitem__
+    if isinstance(column, RaggedRows):
+        return lambda place: column.values[column.starts[place] :][: column.lengths[place]].copy()
+    return lambda place: column[place : place + 1]
+
+
+class _Transformed(_Batched):
+    def __init__(self, dataset: Dataset, fn: Callable[..., Any], rng: bool, first: bool) -> None:
+        self._fn = arguments.function("fn", fn, "a function of a sample")
+        self._dataset, self._rng, self._first = dataset, arguments.flag("rng", rng), first
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def _getter(self, indices: list[int]) -> Getter:
+        get = getter(self._dataset, indices)
+        return lambda place: self._apply(get(place))
+
+    def _apply(self, sample: Any) -> Any:
+        extra = {"rng": SAMPLE_RNG.get(_unfixed_rng)()} if self._rng else {}
+        if not isinstance(sample, tuple):
+            return self._fn(sample, **extra)
+        if self._first:
+            return like(sample, (self._fn(sample[0], **extra), *sample[1:]))
+        return self._fn(*sample, **extra)
+
+
+class _Subset(_Batched):
+    def __init__(self, dataset: Dataset, indices: Any) -> None:
+        self._dataset, self._indices = dataset, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def _getter(self, indices: Sequence[int]) -> Getter:
+        return getter(self._dataset, self._indices[indices].tolist())
+
+
+def _unfixed_rng() -> np.random.Generator:
+    """Outside a loader there is no position, and a fixed generator would repeat in every epoch."""
+    return np.random.default_rng(arguments.seed(None, needed=True))
+
+
+def _takes_one(fn: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+    kinds = [p.kind for p in parameters if p.kind <= p.VAR_POSITIONAL]
+    return len(kinds) == 1 and kinds[0] != inspect.Parameter.VAR_POSITIONAL

@@ -1,0 +1,139 @@
+"""Checkpoints: a position as plain values, and back. `docs/resuming.md` defines the format."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ndbatch.plan.epoch import Epoch, Order, Plan
+from ndbatch.plan.windows import Windows
+
+FORMAT = 1
+_NUMBERS = ("seed", "epoch", "carried", "position", "batches", "global_batch_size")
+_ARRANGEMENTS = ("windows", "carried_windows")
+
+
+def save(epoch: Epoch, taken: int) -> dict[str, Any]:
+    """Return the state after `taken` batches of `epoch`."""
+    _check_known(epoch.plan, "state_dict()")
+    if taken == epoch.batches:
+        epoch, taken = epoch.following(finished=True), 0
+    plan = epoch.plan
+    windows = [order.windows if order else None for order in (epoch.order, epoch.before)]
+    return {
+        "format": FORMAT,
+        **_ordering(plan),
+        "seed": plan.seed,
+        "epoch": epoch.number,
+        "carried": epoch.carried,
+        "position": epoch.on_line(epoch.start_of(taken)),
+        "batches": taken,
+        "global_batch_size": plan.global_size,
+        **{key: list(w) if w else None for key, w in zip(_ARRANGEMENTS, windows, strict=True)},
+        "chunks": plan.chunks.fingerprint if plan.chunks and any(windows) else None,
+    }
+
+
+def restore(plan: Plan, state: Any) -> Epoch:
+    """Return the rest of the epoch that `state` was saved in, as `plan` cuts it."""
+    _check_known(plan, "load_state_dict()")
+    _check_form(plan, state)
+    _check_match(plan, state)
+    plan = replace(plan, seed=state["seed"])
+    number, carried, position, taken = (state[key] for key in _NUMBERS[1:5])
+    windows, before = (state[key] and Windows(*state[key]) for key in _ARRANGEMENTS)
+    if not position and (windows.lanes if windows else 1) != plan.parts:
+        windows = plan.windows  # No row is out yet, and each part would read the others' chunks.
+    epoch = Epoch(
+        Order(plan, number, plan.size, windows),
+        carried,
+        Order(plan, number - 1, plan.size, before) if carried else None,
+        taken,
+        position - taken * plan.global_size,
+    )
+    # Under a larger batch, what is left may be no more than the tail.
+    return epoch if taken < epoch.batches else epoch.following(finished=True)
+
+
+def _ordering(plan: Plan) -> dict[str, Any]:
+    """Return what a state must agree with, by the name of the argument behind it."""
+    return {
+        "num_data": plan.size,
+        "shuffle": False if plan.weights else plan.shuffle,
+        "tail": plan.tail,
+        "rows": plan.selection.fingerprint,
+        "weights": plan.weights and plan.weights.fingerprint,
+        "buckets": plan.buckets and plan.buckets.fingerprint,
+    }
+
+
+def _check_known(plan: Plan, call: str) -> None:
+    if plan.sampled is not None:
+        raise ValueError(
+            f"{call} cannot know the order of your own {plan.sampled.argument}. Use shuffle= or "
+            "weights= instead, with dataset.filter() for a subset."
+        )
+
+
+def _check_form(plan: Plan, state: Any) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"The state is a {type(state).__name__}. Pass what state_dict() returned.")
+    if _count(state.get("format")) and state["format"] > FORMAT:
+        raise ValueError(
+            f"The state has format {state['format']}, and this ndbatch reads up to {FORMAT}. "
+            "Upgrade ndbatch."
+        )
+    for key in ("format", *_ordering(plan), *_NUMBERS, *_ARRANGEMENTS, "chunks"):
+        if key not in state:
+            raise ValueError(f"The state has no {key!r}. Pass what state_dict() returned, whole.")
+
+    def require(key: str, holds: bool) -> None:
+        if not holds:
+            raise ValueError(
+                f"The state is malformed: {key}={reprlib.repr(state[key])} is impossible. "
+                "Pass what state_dict() returned, unchanged."
+            )
+
+    for key in ("format", "num_data", *_NUMBERS):
+        require(key, _count(state[key]))
+    for key in ("shuffle", "tail", "rows", "weights", "buckets", "chunks"):
+        require(key, isinstance(state[key], bool | str | None))
+    size, carried, position = state["num_data"], state["carried"], state["position"]
+    require("format", state["format"] > 0)
+    require("global_batch_size", state["global_batch_size"] > 0)
+    require("carried", carried < size if state["tail"] == "roll_over" else not carried)
+    require("carried", state["epoch"] > 0 or not carried)
+    require("position", position < carried + size)
+    require("batches", min(position, 1) <= state["batches"] <= position)
+    for key in _ARRANGEMENTS:
+        if (pair := state[key]) is not None:
+            require(key, isinstance(pair, list | tuple) and len(pair) == 2)
+            require(key, all(map(_count, pair)) and 0 < pair[0] <= size and pair[1] > 0)
+            require("chunks", state["chunks"] is not None)
+
+
+def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:
+    wanted = _ordering(plan)
+    if plan.buckets:
+        wanted["global_batch_size"] = plan.global_size
+    for key, ours in wanted.items():
+        if state[key] != ours:
+            name = plan.tail_argument if key == "tail" else key
+            fault = f"{name}={state[key]!r}, and this iterator has {ours!r}"
+            if key in ("rows", "weights", "buckets"):
+                fault = f"other {key}{' or row lengths' * (key == 'buckets')} than this iterator's"
+            remedy = "Build the iterator with the same data and arguments"
+            if key == "global_batch_size":
+                remedy = "With buckets, keep batch_size * num_parts as it was"
+            raise ValueError(f"The state was made for {fault}. {remedy}.")
+    if state["chunks"] not in (None, plan.chunks and plan.chunks.fingerprint):
+        raise ValueError(
+            "The state was made for shuffle='chunks' over other chunks than this iterator's. "
+            "Read the same file, or one with the same chunk shape."
+        )
+
+
+def _count(value: object) -> bool:
+    return type(value) is int and value >= 0

@@ -1,0 +1,134 @@
+"""Where a `DataLoader`'s batches come from: samples made on workers, or plain arrays read whole."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import BrokenExecutor, Future
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from ndbatch.batch import DataBatch
+from ndbatch.plan import Epoch
+from ndbatch.reader import Reader
+from ndbatch.samples import Maker, Task
+from ndbatch.sources import hdf5
+from ndbatch.workers import Pool, Stuck, ThreadPool
+
+# A new interpreter may take long to import a framework, whatever a batch may take.
+_STARTING_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The user's arguments for workers."""
+
+    count: int
+    threads: bool
+    prefetch: int
+    timeout: float | None
+
+
+class SampleReader:
+    """Makes the batches of any epoch. It holds the workers, but no position."""
+
+    def __init__(self, maker: Maker, deliver: Callable[[Any], Any], workers: Workers) -> None:
+        self._maker, self._deliver, self._workers = maker, deliver, workers
+        self._pool: Pool | None = None
+        self._pid = 0
+
+    def feed(self, epoch: Epoch, first: int) -> Generator[list[Any], None, None]:
+        """Yield the batches from `first` on, each in a list of its own."""
+        batches = range(first, epoch.batches)
+        if not self._workers.count:
+            for batch in batches:
+                yield [self.one(epoch, batch)]
+            return
+        ahead: deque[Future[Any]] = deque()
+        pool, batch = None, first
+        try:
+            pool = self._started()
+            for batch in batches:
+                for later in range(batch, epoch.batches)[len(ahead) : self._workers.prefetch + 1]:
+                    ahead.append(pool.submit(Task.of(epoch, later)))
+                yield [self._deliver(pool.result(ahead.popleft(), self._workers.timeout))]
+        except (Stuck, BrokenExecutor, KeyboardInterrupt) as error:
+            self.close()  # Asking again starts new workers.
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            raise self._failure(error, Task.of(epoch, batch), batch) from error.__cause__
+        finally:
+            while pool is not None and ahead:
+                pool.abandon(ahead.pop())
+
+    def one(self, epoch: Epoch, batch: int) -> Any:
+        """Make one batch by itself, on this thread."""
+        return self._deliver(self._maker(Task.of(epoch, batch)))
+
+    def close(self) -> None:
+        """End the workers."""
+        if self._pool is not None:
+            self._pool = None
+            self._end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(SampleReader(self._maker, self._deliver, self._workers))
+
+    def _started(self) -> Pool:
+        if self._pool is not None and self._pid == os.getpid():  # A fork has no workers.
+            return self._pool
+        workers = self._workers
+        if workers.threads:
+            return self._keep(ThreadPool(self._maker, workers.count))
+        from ndbatch.workers.processes import ProcessPool, can_fork  # loky is slow to import.
+
+        fork = can_fork() and hdf5.ready_for_fork()
+        pool = ProcessPool(self._maker.seeded, workers.count, fork, hdf5.reduce)
+        self._keep(pool)
+        try:
+            pool.start(workers.timeout and max(workers.timeout, _STARTING_SECONDS))
+        except BaseException:
+            self.close()
+            raise
+        return pool
+
+    def _keep(self, pool: Pool) -> Pool:
+        self._pool, self._pid, self._end = pool, os.getpid(), weakref.finalize(self, pool.close)
+        return pool
+
+    def _failure(self, error: BaseException, task: Task, batch: int) -> Exception:
+        where = f"batch {batch} of epoch {task.epoch}, whose first indices are {task.indices[:8]}"
+        if isinstance(error, Stuck):
+            return TimeoutError(
+                f"The workers did not deliver {where}, within timeout={self._workers.timeout} "
+                "seconds. Raise timeout, or use num_workers=0 to see where the dataset waits."
+            )
+        codes = [line for line in str(error).splitlines() if "exit codes" in line]
+        return RuntimeError(
+            f"A worker process died before {where}, was delivered. {''.join(codes)}"
+            f"{'. ' * bool(codes)}SIGKILL often means that memory ran out: lower num_workers or "
+            "prefetch. For a crash, use num_workers=0 to see where."
+        )
+
+
+class ArrayReader:
+    """The batches of an `ArrayDataset` of numbers, read as `NDArrayIter` reads them."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self.close = reader, reader.close
+        self._single = len(reader.pipeline.fields) == 1
+
+    def feed(self, epoch: Epoch, first: int) -> Generator[list[Any], None, None]:
+        """Yield the batches from `first` on, a block at a time."""
+        with closing(self._reader.feed(epoch, first)) as blocks:
+            yield from map(self._unpacked, blocks)
+
+    def one(self, epoch: Epoch, batch: int) -> Any:
+        """Read one batch by itself."""
+        return self._unpacked([self._reader.one(epoch, batch)])[0]
+
+    def _unpacked(self, batches: list[DataBatch]) -> list[Any]:
+        return [batch.data[0] if self._single else tuple(batch.data) for batch in batches]

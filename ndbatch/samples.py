@@ -1,0 +1,108 @@
+"""Making one batch of a dataset's samples. This is what a `DataLoader`'s workers run."""
+
+from __future__ import annotations
+
+import random
+import reprlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ndbatch.datasets import SAMPLE_RNG, getter
+from ndbatch.plan import Epoch, sample_rng, worker_seeds
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """The samples of one batch, and what fixes their random numbers."""
+
+    indices: list[int]
+    seed: int
+    epoch: int
+    #: The positions on the epoch's line. A batch_sampler's batch has one for all its samples.
+    positions: range
+
+    @classmethod
+    def of(cls, epoch: Epoch, batch: int) -> Task:
+        """Return the task for a batch of an epoch."""
+        plan, start, stop = epoch.plan, epoch.start_of(batch), epoch.start_of(batch + 1)
+        grouped = plan.sampled is not None and epoch.order.drawn[1]
+        rows = grouped[batch] if grouped else epoch.rows(start, stop)
+        positions = range(epoch.on_line(start) + plan.part, epoch.on_line(stop), plan.parts)
+        return cls(rows.tolist(), plan.seed, epoch.number, positions)
+
+    def rng(self, place: int) -> np.random.Generator:
+        """Return the generator for the sample at `place`."""
+        if len(self.positions) < len(self.indices):
+            return sample_rng(self.seed, self.epoch, self.positions[0], place)
+        return sample_rng(self.seed, self.epoch, self.positions[place])
+
+
+@dataclass(frozen=True)
+class Maker:
+    """From a task to its batch, before the backend."""
+
+    dataset: Any
+    batchify: Callable[[list[Any]], Any]
+
+    def __call__(self, task: Task) -> Any:
+        samples = self._samples(task)
+        try:
+            return self.batchify(samples)
+        except Exception as error:
+            shown = reprlib.Repr()
+            shown.maxlist = 64
+            _blame(error, f"batchify_fn, given the samples at indices {shown.repr(task.indices)}")
+            raise
+
+    def seeded(self, task: Task) -> Any:
+        """Make a batch in a worker process, whose global generators are ours to seed."""
+        for_numpy, for_python, for_torch = worker_seeds(task.seed, task.epoch, task.positions[0], 3)
+        np.random.seed(divmod(for_numpy, 2**32))
+        random.seed(for_python)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(for_torch)
+        return self(task)
+
+    def _samples(self, task: Task) -> list[Any]:
+        samples: list[Any] = []
+        made: dict[int, np.random.Generator] = {}
+
+        def rng() -> np.random.Generator:
+            # One for each sample, or two transforms of it would draw the same numbers.
+            if (place := len(samples)) not in made:
+                made[place] = task.rng(place)
+            return made[place]
+
+        token = SAMPLE_RNG.set(rng)
+        try:
+            try:
+                get = getter(self.dataset, task.indices)
+            except Exception:
+                for index in task.indices:  # Find the sample at fault.
+                    getter(self.dataset, [index])
+                    samples.append(None)
+                raise
+            for place in range(len(task.indices)):
+                samples.append(get(place))
+        except Exception as error:
+            indices = task.indices[len(samples) : len(samples) + 1] or task.indices
+            _blame(error, f"the dataset, for the sample at index {', '.join(map(str, indices))}")
+            raise
+        finally:
+            SAMPLE_RNG.reset(token)
+        return samples
+
+
+def _blame(error: Exception, culprit: str) -> None:
+    """Add to an error where it came from."""
+    if isinstance(error, StopIteration):  # It would look like the end of the epoch.
+        raise RuntimeError(f"StopIteration was raised by {culprit}.") from error
+    note = f"Raised by {culprit}."
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        error.args = (*error.args, note)

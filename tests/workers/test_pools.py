@@ -1,0 +1,233 @@
+"""A `DataLoader`'s workers. Whether they are forked depends on JAX, so most get a new process."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import psutil
+import pytest
+
+from ndbatch import ArrayDataset, DataLoader
+from tests.support import ROOT, needs, our_threads
+
+PRELUDE = """
+import os, signal, sys, time, h5py, numpy as np, psutil
+from ndbatch import ArrayDataset, DataLoader
+options = {"num_workers": 2, "thread_pool": sys.argv[1] == "threads"}
+if sys.argv[1] == "after-jax":
+    import jax
+    jax.numpy.zeros(1).block_until_ready()
+if sys.argv[1] != "fork":
+    os.register_at_fork(before=lambda: print("forked"))
+
+def workers():
+    children = psutil.Process().children(recursive=True)
+    return [c for c in children if "resource_tracker" not in " ".join(c.cmdline())]
+"""
+PROCESSES = ["fork", pytest.param("after-jax", marks=needs("jax"))]
+KINDS = [*PROCESSES, "threads"]
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a script that has no `__main__` guard, in a process group of its own."""
+    started = []
+
+    def start(code, kind):
+        (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(code))
+        started.append(
+            subprocess.Popen(
+                [sys.executable, "-u", "script.py", kind],
+                cwd=tmp_path,
+                env={**os.environ, "PYTHONPATH": str(ROOT)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def run(start):
+    def run(code, kind):
+        process = start(code, kind)
+        output, errors = process.communicate(timeout=200)
+        assert (process.returncode, errors) == (0, "")
+        return output.split()
+
+    return run
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_closures_over_h5py_and_classes_of_the_script_work(run, kind):
+    code = """
+        from collections import namedtuple
+        Pair = namedtuple("Pair", "x y")
+        class Mine(Exception): ...
+        x = np.arange(40.0).reshape(20, 2)
+        with h5py.File("a.h5", "w") as file:
+            file.create_dataset("x", data=x, compression="gzip")
+        reading, writing = h5py.File("a.h5"), h5py.File("b.h5", "w")
+        writing["y"] = y = np.arange(20)
+        os.chdir("/")
+        def pair(row, n):
+            if n == 19:
+                raise Mine
+            return Pair(row + reading["x"][n], writing["y"][n])
+        dataset = ArrayDataset(reading["x"], y).transform(lambda *sample: pair(*sample))
+        loader = DataLoader(dataset, 6, **options)
+        try:
+            for batch in loader:
+                print(type(batch) is Pair and (batch.x == 2 * x[batch.y]).all())
+        except Mine:
+            print("mine")
+    """
+    assert run(code, kind) == ["True"] * 3 + ["mine"]
+
+
+@pytest.mark.parametrize("kind", PROCESSES)
+def test_a_large_array_is_not_copied_for_each_worker(run, kind):
+    code = """
+        x = np.ones((2**15, 2**10))
+        if sys.argv[1] != "fork":
+            np.save("x.npy", x)
+            x = np.load("x.npy", mmap_mode="r")[::-1, 1:]
+        loader = DataLoader(ArrayDataset(x).transform(np.sum), 4, **options)
+        print(loader.next()[0] == x.shape[1])
+        print(max(worker.memory_full_info().uss for worker in workers()) < x.nbytes / 3)
+    """
+    assert run(code, kind) == ["True", "True"]
+
+
+@needs("jax")
+def test_what_cannot_reach_a_new_interpreter_is_an_error_with_a_remedy(run):
+    code = """
+        import threading
+        lock = threading.Lock()
+        try:
+            DataLoader(ArrayDataset([1]).transform(lambda n: lock and n), 1, **options).next()
+        except TypeError as error:
+            print("thread_pool=True" in str(error), len(workers()))
+    """
+    assert run(code, "after-jax") == ["True", "0"]
+
+
+def test_workers_are_kept_across_epochs(workers):
+    dataset = ArrayDataset(range(8)).transform(lambda _: threading.get_native_id())
+    with DataLoader(dataset, 1, **workers) as loader:
+        assert len({int(batch[0]) for batch in loader.repeat(5)}) <= 2
+
+
+@pytest.mark.parametrize("kind", PROCESSES)
+def test_a_killed_worker_is_an_error_and_asking_again_starts_new_ones(run, kind):
+    code = """
+        def sample(n):
+            if n == 5 and not os.path.exists("killed"):
+                open("killed", "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return np.full(2**17, n)
+        dataset, seen = ArrayDataset(range(9)).transform(sample), []
+        loader = DataLoader(dataset, 1, timeout=None, **options)
+        try:
+            for batch in loader:
+                seen.append(batch[0, 0])
+        except RuntimeError as error:
+            print("died" in str(error), "SIGKILL(-9)" in str(error), len(workers()))
+        while len(seen) < 9:
+            seen.append(loader.next()[0, 0])
+        print(seen == list(range(9)))
+    """
+    assert run(code, kind) == ["True", "True", "0", "True"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_stuck_worker_times_out_and_does_not_hold_up_the_exit(run, kind, waits):
+    code = f"""
+        dataset = ArrayDataset(range(4)).transform(lambda n: time.sleep(n and 1000) or n)
+        loader = DataLoader(dataset, 1, timeout=0.5, **options)
+        print(loader.next()[0])
+        try:
+            {waits} and loader.next()
+        except TimeoutError as error:
+            print("timeout=0.5" in str(error), "[1]" in str(error), len(workers()))
+    """
+    assert run(code, kind) == ["0", "True", "True", "0"][: 4 if waits else 1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
+    code = """
+        import threading
+        def held():
+            descriptors = psutil.Process().num_fds()
+            return len(workers()), descriptors, threading.active_count(), os.listdir("/dev/shm")
+        dataset = ArrayDataset(range(5000)).transform(lambda n: np.full(1000, n))
+        DataLoader(dataset, 1, **options).next()  # Libraries start what they keep for good.
+        before = held()
+        loader = DataLoader(dataset, 1, True, **options)
+        for _ in range(200):
+            for batch in loader:
+                break
+        kept = list(loader)
+        print([batch[0, -1] for batch in kept] == loader.idx.tolist(), held()[1] - before[1] < 40)
+        del loader
+        after = held()
+        print(before[0], after[:3] == before[:3], not any(str(os.getpid()) in n for n in after[3]))
+    """
+    assert run(code, kind) == ["True", "True", "0", "True", "True"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("how", ["ctrl-c", "kill"])
+def test_an_interrupted_or_killed_parent_leaves_nothing_behind(start, kind, how):
+    code = """
+        dataset = ArrayDataset(range(9)).transform(lambda n: time.sleep(n and 1000) or [n] * 999)
+        for batch in DataLoader(dataset, 1, **options):
+            print("running")
+    """
+    process = start(code, kind)
+    assert process.stdout.readline() == "running\n"
+    children = psutil.Process(process.pid).children(recursive=True)
+    assert len(children) >= 2 or kind == "threads"
+    os.killpg(process.pid, signal.SIGINT) if how == "ctrl-c" else process.kill()
+    errors = process.communicate(timeout=60)[1]  # It returns when no child holds the pipes.
+    assert how == "kill" or (errors.count("Traceback"), errors.split()[-1]) == (
+        1,
+        "KeyboardInterrupt",
+    )
+    deadline = time.monotonic() + 30
+    while any(map(alive, children)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not any(map(alive, children))
+    assert not [name for name in os.listdir("/dev/shm") if f"-{process.pid}-" in name]
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_no_more_than_prefetch_batches_are_made_ahead(prefetch):
+    made = []
+    dataset = ArrayDataset(range(50)).transform(lambda n: made.append(n) or n)
+    with DataLoader(dataset, 1, num_workers=2, thread_pool=True, prefetch=prefetch) as loader:
+        loader.next()
+        deadline = time.monotonic() + 30
+        while len(made) <= prefetch and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert sorted(made) == list(range(prefetch + 1)) and not our_threads()
