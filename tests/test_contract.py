@@ -1,5 +1,6 @@
 """Every source, tail and backend against plain numpy indexing. A new source adds one maker."""
 
+import itertools
 import tempfile
 import zlib
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, open_hdf5
+from ndbatch import NDArrayIter, Ragged, open_hdf5
 from tests.support import (
     BACKENDS,
     TAILS,
@@ -17,6 +18,7 @@ from tests.support import (
     RowByRow,
     expected_batches,
     same,
+    through_json,
     to_numpy,
     write_csr,
 )
@@ -235,3 +237,44 @@ def test_writing_to_a_batch_changes_nothing_else(kind, backend, shuffle, stored,
                 array = array.data if backend == "numpy" else array.values()
             array[:], batch.index[:], batch.mask[:] = -1, -1, False
     assert sorted(seen) == sorted(2 * list(range(10)))
+
+
+def noisy(arrays, rng):
+    return {**arrays, "softmax_label": arrays["softmax_label"] + rng.random()}
+
+
+def account(batch):
+    arrays = (*batch, batch.index, batch.mask, *batch.lengths.values())
+    return [to_numpy(array).tolist() for array in arrays], batch.pad, batch.bucket_key
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_state_from_any_step_gives_the_unbroken_runs_batches(kind, tail, stored, tmp_path):
+    rng, (ranks, make) = seeded(kind, tail), SOURCES[kind]
+    for ordering in ("plain", "weights", "chunks", "buckets")[: 3 if tail == "roll_over" else 4]:
+        x, chosen, options = draw(rng, ranks, tail)
+        data = {"x": make(x, stored, tmp_path)}
+        options["batch_size"] = max(options["batch_size"], len(chosen) // 4)
+        options["transform"] = noisy if rng.integers(2) else None
+        if 2 <= options["batch_size"] <= len(chosen) // 2:
+            options |= {"num_parts": 2, "part_index": int(rng.integers(2))}
+        if ordering == "weights":
+            options["weights"] = rng.random(len(chosen))
+        elif ordering == "chunks":
+            options["shuffle"] = "chunks"
+        elif ordering == "buckets":
+            data["r"] = Ragged([range(row % 7) for row in range(len(x))])
+            options["buckets"] = [2, 4, 6]
+        unbroken = NDArrayIter(data, np.arange(len(x)), **options)
+        states, batches = [unbroken.state_dict()], []
+        for batch in unbroken.repeat(3):
+            states.append(through_json(unbroken.state_dict()))
+            batches.append(account(batch))
+        options |= {"seed": 1000, "num_workers": [0, 2][rng.integers(2)]}
+        resumed = NDArrayIter(data, np.arange(len(x)), **options)
+        for step, state in enumerate(states[:-1]):
+            resumed.load_state_dict(state)
+            assert resumed.state_dict() == state
+            rest = itertools.islice(resumed.repeat(), min(len(batches) - step, 6))
+            assert list(map(account, rest)) == batches[step : step + 6]

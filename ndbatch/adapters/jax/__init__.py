@@ -31,6 +31,8 @@ class JaxAdapter(Adapter):
 
     def __init__(self, device: Any) -> None:
         if isinstance(device, jax.Device):
+            if device.process_index != jax.process_index():
+                raise ValueError(f"device={device!r} belongs to another process. Use a local one.")
             # JAX's name for a sharding on one device differs between versions.
             device = jax.device_put(np.zeros(0, np.int8), device).sharding
         single = isinstance(device, Sharding) and len(device.device_set) == 1
@@ -41,7 +43,7 @@ class JaxAdapter(Adapter):
             )
         self.joins_parts = device is not None and not device.is_fully_addressable
         if self.joins_parts and not isinstance(device, NamedSharding):
-            raise ValueError(f"device={device!r} belongs to another process. Use this one's own.")
+            raise ValueError(f"device={device!r} reaches other processes. Use a NamedSharding.")
         # The parts that a delivered array holds.
         self._parts = 1
         self._sharding: Sharding | None = device
