@@ -39,7 +39,7 @@ $(DEMO)/ready: setup.cfg Makefile
 
 $(NEWEST)/ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/python -m pip install -q torch==2.13.0 -e '.[jax,test,lint]'
+	$(NEWEST)/bin/python -m pip install -q torch==2.13.0 -e '.[jax,test,loops,lint]'
 	touch $@
 
 $(OLDEST)/ready: setup.cfg Makefile
@@ -47,4 +47,6 @@ $(OLDEST)/ready: setup.cfg Makefile
 		echo "The oldest versions need Python 3.10 or 3.11. Name one with OLDEST_PYTHON=..."; exit 1; }
 	$(OLDEST_PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install -q numpy==1.23.5 'scipy<1.12' 'h5py<3.12' -e '.[test]'
+	$(OLDEST)/bin/python -m pip install -q numpy==1.23.5 mxnet==1.9.1 \
+		|| echo "MXNet has no build for this machine, so its tests will skip."
 	touch $@

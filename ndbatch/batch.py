@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -52,8 +51,7 @@ class DataDesc(_NameAndShape):
         return 0 if layout is None else layout.find("N")
 
 
-@dataclass(frozen=True)
-class Schema:
+class Schema(NamedTuple):
     """The names and layouts of a batch's arrays, data first and then labels."""
 
     names: tuple[str, ...]
@@ -66,6 +64,25 @@ class Schema:
 Origin = tuple[Schema, Rows, dict[str, Array], int, Callable[[Array], Any]]
 
 
+if TYPE_CHECKING:
+    from functools import cached_property as _Lazy
+else:
+
+    class _Lazy:
+        """`cached_property` by another name: Lightning wipes those when it copies a batch."""
+
+        def __init__(self, function):
+            self._function, self.__doc__ = function, function.__doc__
+
+        def __get__(self, batch, owner):
+            if batch is None:
+                return self
+            value = vars(batch)[self._function.__name__] = self._function(batch)
+            return value
+
+
+# Lightning and FSDP cast the tensors in a dataclass's fields, and in no other object's.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
 class DataBatch:
     """One batch: lists of `data` and `label` arrays, and an account of its rows.
 
@@ -83,8 +100,16 @@ class DataBatch:
     data: list[Any]
     label: list[Any]
     bucket_key: Any = None
-    _origin: Origin | None = None
-    _place: int
+    if TYPE_CHECKING:
+        _origin: Origin | None
+        _place: int
+    else:  # The other fields, so that `dataclasses.replace` keeps them.
+        pad: Any
+        index: Any
+        mask: Any
+        lengths: dict[str, Any]
+        _schema: Schema
+    _origin = None
 
     def __init__(
         self,
@@ -95,15 +120,26 @@ class DataBatch:
         bucket_key: Any = None,
         provide_data: Sequence[Any] | None = None,
         provide_label: Sequence[Any] | None = None,
+        *,
+        mask: Any = None,
+        lengths: dict[str, Any] | None = None,
+        _schema: Schema | None = None,
     ) -> None:
         self.data, self.label = _listed("data", data), _listed("label", label)
-        self.pad = pad or 0
+        self.lengths = dict(lengths or {})
+        if mask is not None:
+            self.mask = mask
+        if pad is not None or mask is None:
+            self.pad = 0 if pad is None else pad
         self.index = index
         self.bucket_key = bucket_key
+        if _schema is not None and provide_data is None and provide_label is None:
+            self._schema = _schema
+            return
         self.provide_data = None if provide_data is None else list(provide_data)
         self.provide_label = None if provide_label is None else list(provide_label)
 
-    @cached_property
+    @_Lazy
     def pad(self) -> Any:
         """The number of filler rows: an int, or an array where JAX traces or stacks the batch."""
         filler = (~self.mask).sum(-1)
@@ -112,12 +148,12 @@ class DataBatch:
         except TypeError:  # A tracer.
             return filler
 
-    @cached_property
+    @_Lazy
     def index(self) -> Any:
         """The source row at each position."""
         return self._origin and self._origin[4](self._share(self._origin[1]))
 
-    @cached_property
+    @_Lazy
     def mask(self) -> Any:
         """True on real rows and false on filler."""
         if self._origin is None:
@@ -127,19 +163,19 @@ class DataBatch:
         size = len(self._share(self._origin[1]))
         return self._origin[4](np.arange(size) < size - self.pad)
 
-    @cached_property
+    @_Lazy
     def lengths(self) -> dict[str, Any]:
         """The unpadded row lengths by name, for those inputs whose rows differ in length."""
         if (origin := self._origin) is None:
             return {}
         return {name: origin[4](self._share(each)) for name, each in origin[2].items()}
 
-    @cached_property
+    @_Lazy
     def provide_data(self) -> list[Any] | None:
         """A `DataDesc` for each array in `data`."""
         return self._describe(self.data, slice(self._schema.data_count))
 
-    @cached_property
+    @_Lazy
     def provide_label(self) -> list[Any] | None:
         """A `DataDesc` for each array in `label`."""
         return self._describe(self.label, slice(self._schema.data_count, None))
@@ -188,7 +224,7 @@ class DataBatch:
         worked_out = {name: getattr(self, name) for name in ("index", "mask", "lengths", "_schema")}
         return {**vars(self), **worked_out, "_origin": None}
 
-    @cached_property
+    @_Lazy
     def _schema(self) -> Schema:
         if self._origin is not None:
             return self._origin[0]

@@ -100,7 +100,7 @@ class NDArrayIter(Loader[DataBatch]):
         arguments.exclusive(
             {"buckets": bucketed, "last_batch_handle='roll_over'": tail == "roll_over"}
         )
-        adapter = open_adapter(backend, device)
+        adapter = self._open_adapter(backend, device)
 
         fields = self._open_fields("data", data, data_name, layout, dtype, dense)
         fields += self._open_fields("label", label, label_name, layout, label_dtype, dense)
@@ -202,6 +202,8 @@ class NDArrayIter(Loader[DataBatch]):
     def __repr__(self) -> str:
         return self._repr(self._summary)
 
+    # `ndbatch.mxnet` replaces these two.
+    _open_adapter = staticmethod(open_adapter)
     _open_fields = staticmethod(open_fields)
 
     def _open(self, plan: Plan) -> tuple[Plan, Reader]:

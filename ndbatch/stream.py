@@ -135,6 +135,10 @@ class Stream(Generic[B]):
         elif self.current.epoch.carried:
             self._start(Epoch(self.current.epoch.order))
 
+    def rewind(self) -> None:
+        """Go back to the start of this epoch."""
+        self._start(self.current.epoch)
+
     def set_epoch(self, number: int) -> None:
         epoch = self.current.epoch
         if number == epoch.number + 1 and self.current.finished:

@@ -11,6 +11,7 @@ from tests.support import WORKERS
 # Before JAX starts: four host devices to shard over, and no claim on a whole GPU.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ["KERAS_BACKEND"] = "jax"
 
 
 @pytest.fixture

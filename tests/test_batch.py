@@ -1,10 +1,11 @@
+import dataclasses
 import pickle
 
 import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import DataBatch, DataDesc, NDArrayIter
+from ndbatch import DataBatch, DataDesc, NDArrayIter, Ragged
 from tests.support import same
 
 
@@ -67,3 +68,11 @@ def test_a_kept_batch_pins_about_a_megabyte_at_most(kind, stored):
         array = batch.data[0]
         parts = [array.data, array.indices] if kind == "skewed-csr" else [array]
         assert sum(owner(part).nbytes - part.nbytes for part in [*parts, batch.index]) < 1.3e6
+
+
+def test_dataclasses_replace_keeps_the_account_of_the_rows():
+    *_, batch = NDArrayIter({"x": Ragged([[1], [2, 3], [4]])}, None, 2, buckets=[2])
+    twin = dataclasses.replace(batch, data=[-batch.data[0]])
+    assert (twin.pad, twin.bucket_key, twin.provide_data) == (1, 2, batch.provide_data)
+    assert (twin.index.tolist(), twin.mask.tolist()) == ([2, 0], [True, False])
+    assert twin["x"].tolist() == [[-4, 0], [-1, 0]] and twin.lengths["x"].tolist() == [1, 1]

@@ -6,7 +6,13 @@ from tests.support import ROOT, python
 
 LAYERS = {"plan", "sources", "batchify", "adapters", "workers"}
 SHARED = {"arguments", "arrays", "batch", "casting"}
-ONLY_IMPORTER = {"h5py": "sources/hdf5/", "torch": "adapters/torch.py", "jax": "adapters/jax/"}
+ONLY_IMPORTER = {
+    "h5py": "sources/hdf5/",
+    "torch": "adapters/torch.py",
+    "jax": "adapters/jax/",
+    "mxnet": "mxnet.py",
+    "keras": "keras.py",
+}
 
 
 def imports():
@@ -36,6 +42,6 @@ def test_using_ndbatch_imports_no_framework():
     code = """
         import sys, ndbatch
         list(ndbatch.NDArrayIter([1, 2, 3], shuffle=True))
-        print(sorted({"torch", "jax", "pandas"} & set(sys.modules)))
+        print(sorted({"torch", "jax", "pandas", "mxnet", "keras", "loky"} & set(sys.modules)))
     """
     assert python(code).strip() == "[]"

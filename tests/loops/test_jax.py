@@ -1,0 +1,83 @@
+"""Whole training loops in JAX, on the digits."""
+
+import itertools
+
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.datasets import load_digits
+
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+X, Y = load_digits(return_X_y=True)
+X = (X / 16).astype("f4")
+START = np.zeros((64, 10), "f4")
+
+
+def descend(weights, batch):
+    x, y = batch
+
+    def loss(weights):
+        losses = -(jax.nn.log_softmax(x @ weights) * jax.nn.one_hot(y, 10)).sum(1)
+        return (losses * batch.mask).sum() / batch.mask.sum()
+
+    return weights - jax.grad(loss)(weights)
+
+
+def right(weights, batch):
+    return (((batch.data[0] @ weights).argmax(1) == batch.label[0]) & batch.mask).sum()
+
+
+def traced(function):
+    traces = []
+    return jax.jit(lambda *arguments: traces.append(1) or function(*arguments)), traces
+
+
+def by_row():
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), "rows")
+    return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows"))
+
+
+def make(source=X, **options):
+    return NDArrayIter(source, Y, 64, True, seed=0, backend="jax", **options)
+
+
+@pytest.mark.parametrize("how", ["dense", "sparse", "sharded"])
+def test_training_and_exact_evaluation_are_traced_once_each(how):
+    source = scipy.sparse.csr_matrix(X) if how == "sparse" else X
+    it, weights = make(source, device=by_row() if how == "sharded" else None), START
+    if how == "sharded":
+        everywhere = jax.sharding.NamedSharding(by_row().mesh, jax.sharding.PartitionSpec())
+        weights = jax.device_put(START, everywhere)
+        assert len(it.peek().data[0].sharding.device_set) == 4
+    else:
+        weights = jnp.asarray(START)
+    (step, steps), (count, counts) = traced(descend), traced(right)
+    for batch in itertools.islice(it.repeat(), 100):
+        weights = jax.block_until_ready(step(weights, batch))
+    total = sum(int(count(weights, batch)) for batch in it)
+    assert total == ((X @ np.asarray(weights)).argmax(1) == Y).sum() > 0.9 * len(Y)
+    assert (len(steps), len(counts), it.epoch) == (1, 1, 4)
+
+
+def test_an_epoch_stacks_for_scan():
+    batches, weights = list(make()), START
+    for batch in batches:
+        weights = jax.jit(descend)(weights, batch)
+    epoch = jax.tree.map(lambda *arrays: jnp.stack(arrays), *batches)
+    scanned, pads = jax.lax.scan(lambda w, batch: (descend(w, batch), batch.pad), START, epoch)
+    np.testing.assert_allclose(scanned, weights, atol=1e-5)
+    assert pads.tolist() == [0] * 28 + [59]
+
+
+@pytest.mark.parametrize("dataset", [X, ArrayDataset(X), list(X)])
+def test_a_batch_size_that_the_devices_do_not_divide_is_refused_by_name(dataset):
+    door, tail = (NDArrayIter, "last_batch_handle") if dataset is X else (DataLoader, "last_batch")
+    options = {"backend": "jax", "device": by_row(), tail: "discard"}
+    with pytest.raises(ValueError, match=r"batch of 6 rows.*batch_size a multiple"):
+        door(dataset, batch_size=6, **options)
+    (array, *_) = jax.tree.leaves(door(dataset, batch_size=8, **options).next())
+    assert array.addressable_shards[0].data.shape == (2, 64)

@@ -1,0 +1,151 @@
+"""Lightning and accelerate, given our iterators as they are."""
+
+import json
+import textwrap
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, Ragged
+from tests.loops.jobs import finished, torchrun
+from tests.support import same
+
+lightning = pytest.importorskip("lightning")
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+X, Y = load_digits(return_X_y=True)
+X, Y = (X[:50] / 16).astype("f4"), Y[:50]
+DOORS = {
+    "pad": lambda **o: NDArrayIter(X, np.arange(50), 12, True, backend="torch", **o),
+    "discard": lambda **o: NDArrayIter(X, np.arange(50), 12, True, "discard", backend="torch", **o),
+    "loader": lambda **o: DataLoader(
+        ArrayDataset(X, range(50)).transform_first(abs), 12, True, backend="torch", **o
+    ),
+}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.steps, self.validated = torch.nn.Linear(64, 10), [], []
+
+    def loss(self, batch):
+        x, rows = batch
+        return torch.nn.functional.cross_entropy(self.layer(x), torch.tensor(Y)[rows])
+
+    def training_step(self, batch, _):
+        self.steps.append((self.current_epoch, list(batch)[1].tolist()))
+        return self.loss(batch)
+
+    def validation_step(self, batch, _):
+        self.validated.append(list(batch)[1].tolist())
+        self.log("rows", float(len(self.validated[-1])))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+
+def trainer(**options):
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    usual = {"accelerator": "cpu", "max_epochs": 3, **dict.fromkeys(quiet, False)}
+    return lightning.Trainer(**{**usual, **options})
+
+
+def steps_of(it, limit=None):
+    return [(e, list(batch)[1].tolist()) for e in range(3) for batch in list(it)[:limit]]
+
+
+@pytest.mark.parametrize("door", DOORS)
+@pytest.mark.parametrize("limit", [None, 2])
+def test_every_epoch_is_whole_with_sanity_checks_and_limits(door, limit):
+    model, fitter = Model(), trainer(limit_train_batches=limit, num_sanity_val_steps=2)
+    validation = NDArrayIter(X, np.arange(50), 20, False, "keep", backend="torch")
+    fitter.fit(model, DOORS[door](seed=0), validation)
+    assert model.steps == steps_of(DOORS[door](seed=0), limit)
+    same(np.concatenate(model.validated), [*range(40), *3 * list(range(50))])
+    assert fitter.callback_metrics["rows"] == 18  # The mean of 20, 20 and 10, by batch size.
+
+
+def test_batches_are_moved_and_cast():
+    from lightning.fabric.utilities import move_data_to_device
+
+    batch = NDArrayIter(X, Ragged([[1]] * 50), 4, backend="torch").next()
+    moved = move_data_to_device(batch, torch.device("meta"))
+    assert all(t.is_meta for t in (*moved, moved.index, moved.mask, *moved.lengths.values()))
+    trainer(precision="64-true").fit(model := Model(), DOORS["pad"](seed=0))
+    assert model.layer.weight.dtype == torch.float64 and len(model.steps) == 15
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_resuming_from_any_checkpoint_matches_an_unbroken_run(door, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    each_step = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    each_epoch = ModelCheckpoint(tmp_path, "end-{step}", save_top_k=-1)
+    unbroken = Model()
+    fitter = trainer(callbacks=[each_step, each_epoch], enable_checkpointing=True)
+    fitter.fit(unbroken, DOORS[door](seed=0))
+    count = len(unbroken.steps) // 3
+    # Mid-epoch, at the last batch, and at the end of the epoch.
+    for name in (2, count, count + 1, 2 * count, f"end-step={count}", f"end-step={2 * count}"):
+        path = tmp_path / f"{name if isinstance(name, str) else f'step={name}'}.ckpt"
+        trainer().fit(resumed := Model(), DOORS[door](seed=0), ckpt_path=path)
+        assert resumed.steps == unbroken.steps[int(str(name).split("=")[-1]) :], name
+        assert torch.equal(resumed.layer.weight, unbroken.layer.weight)
+
+
+def test_lightning_counts_once_so_roll_over_loses_a_batch_of_its_longer_epochs():
+    def make():
+        return NDArrayIter(X, np.arange(50), 20, False, "roll_over", backend="torch")
+
+    trainer().fit(model := Model(), make())
+    expected = steps_of(make())
+    assert len(expected) == 7 and model.steps == expected[:4] + expected[5:]
+
+
+def test_auto_parts_divide_the_rows_under_ddp(tmp_path):
+    code = """
+        import json
+        from tests.loops.test_lightning import DOORS, Model, trainer
+        it, model = DOORS["pad"](seed=0, num_parts="auto"), Model()
+        (fitter := trainer(strategy="ddp", devices=2)).fit(model, it)
+        with open(f"{fitter.global_rank}.json", "w") as file:
+            json.dump(model.steps, file)
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(code))
+    finished(torchrun("script.py"), tmp_path)
+    for rank in range(2):
+        expected = steps_of(DOORS["pad"](seed=0, num_parts=2, part_index=rank))
+        assert list(map(tuple, json.loads((tmp_path / f"{rank}.json").read_text()))) == expected
+
+
+def test_accelerate_takes_the_iterator_moves_its_batches_and_checkpoints_it(tmp_path):
+    from accelerate import Accelerator
+    from accelerate.utils import find_batch_size, send_to_device
+
+    accelerator, it = Accelerator(cpu=True), DOORS["pad"](seed=0)
+    assert accelerator.prepare(it) is it
+    accelerator.register_for_checkpointing(it)
+    moved = send_to_device(it.next(), "meta")
+    assert moved.data[0].is_meta and moved.mask.is_meta and find_batch_size(moved.data) == 12
+    accelerator.save_state(tmp_path)
+    following = it.next().index
+    accelerator.load_state(tmp_path)
+    same(it.next().index, following)
+
+
+@pytest.mark.filterwarnings("ignore:os.fork")
+def test_torchs_workers_would_each_give_every_batch():
+    class Wrapped(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (batch.data[0] for batch in NDArrayIter([0, 1]))
+
+    assert [int(b) for b in torch.utils.data.DataLoader(Wrapped(), None, num_workers=2)] == [
+        0,
+        0,
+        1,
+        1,
+    ]
