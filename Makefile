@@ -8,7 +8,7 @@ DEMO := .venvs/demo
 NEWEST := .venvs/test
 OLDEST := .venvs/oldest
 
-.PHONY: demo test lint test-newest test-oldest bench clean
+.PHONY: demo test lint test-newest test-oldest bench soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -26,8 +26,15 @@ test-newest: $(NEWEST)/ready
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python -m pytest
 
-bench: $(NEWEST)/ready
-	$(NEWEST)/bin/python -m benchmarks
+bench: $(NEWEST)/ready $(OLDEST)/ready
+	$(NEWEST)/bin/python -m pip install -q torch==2.13.0 -e '.[bench]'
+	$(NEWEST)/bin/python -m benchmarks --write
+
+soak: $(DEMO)/ready
+	$(DEMO)/bin/python -m benchmarks.soak
+
+notebooks: $(NEWEST)/ready
+	$(NEWEST)/bin/jupyter execute --inplace notebooks/*.ipynb
 
 clean:
 	rm -rf .venvs build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

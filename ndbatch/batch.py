@@ -99,7 +99,6 @@ class DataBatch:
     # `_origin` and `_place` (see `assemble`). The rest is worked out when first asked for.
     data: list[Any]
     label: list[Any]
-    bucket_key: Any = None
     if TYPE_CHECKING:
         _origin: Origin | None
         _place: int
@@ -109,6 +108,7 @@ class DataBatch:
         mask: Any
         lengths: dict[str, Any]
         _schema: Schema
+    bucket_key: Any = None
     _origin = None
 
     def __init__(

@@ -1,11 +1,11 @@
 """The examples run, and print what the pages say that they print."""
 
-import json
 import os
 import re
 
 import pytest
 
+import ndbatch
 from tests.support import ROOT, python
 
 BLOCK = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
@@ -19,9 +19,9 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code, output in BLOCK.findall(page.read_text()):
-        for framework in ("torch", "jax"):
+        for framework in ("torch", "jax", "mxnet", "lightning", "keras"):
             if re.search(rf"import {framework}|backend=\"{framework}\"", code):
-                pytest.importorskip(framework)
+                pytest.importorskip(framework, exc_type=ImportError)
         exec(compile(code, page.name, "exec"), names)
         assert capsys.readouterr().out == output
 
@@ -54,10 +54,33 @@ def test_the_cost_of_the_chunk_shuffle_is_as_documented():
     assert accuracies(example("sorted_by_class")) == pytest.approx(documented, abs=0.005)
 
 
-def test_the_notebook_prints_what_it_has_saved(capsys):
-    cells = json.loads((ROOT / "notebooks/tour.ipynb").read_text())["cells"]
-    code, names = [cell for cell in cells if cell["cell_type"] == "code"], {}
-    assert code
-    for cell in code:
-        exec("".join(cell["source"]), names)
-        assert capsys.readouterr().out == "".join(cell["outputs"][0]["text"])
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_gives_the_text_and_the_plots_that_it_has_saved(path, tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+
+    def outputs(notebook):
+        found = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        text = "".join(output.text for output in found if output.get("name") == "stdout")
+        return text, sum("image/png" in output.get("data", {}) for output in found)
+
+    notebook = nbformat.read(path, 4)
+    saved = outputs(notebook)
+    nbclient.execute(notebook, cwd=tmp_path)
+    assert outputs(notebook) == saved and all(saved)
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w-]", "", h.replace(" ", "-")) for h in headings]
+
+
+def test_every_public_name_has_an_example_and_is_in_the_manual():
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    for module in (ndbatch, ndbatch.batchify):
+        for name in set(module.__all__) - {"batchify"}:
+            assert ">>>" in getattr(module, name).__doc__ and f"`{name}" in manual, name
