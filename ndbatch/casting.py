@@ -85,6 +85,19 @@ def filler(argument: str, value: Any, dtype: DType | None) -> Array:
     return held
 
 
+def listed(title: str, values: Any) -> Array:
+    """Return nested lists of numbers as an array, which must not round an integer."""
+    array = np.asarray(values)
+    if array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():
+        for value in np.array(values, object).flat:
+            if isinstance(value, numbers.Integral) and abs(int(value)) >= 2**53:
+                raise OverflowError(
+                    f"{title} has the integer {value} among numbers that make it {array.dtype}, "
+                    "which would round it. Pass np.asarray(..., dtype=...) with the dtype you mean."
+                )
+    return array
+
+
 def joined(title: str, arrays: list[Array]) -> Array:
     """Return the arrays end to end in their common dtype, which must not round an integer."""
     result: Array = np.concatenate(arrays)

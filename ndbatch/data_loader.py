@@ -89,12 +89,14 @@ class DataLoader(Loader[Any]):
         )
         self._batchify = None if batchify_fn is None else checked("batchify_fn", batchify_fn)
         self._backend = backend
-        self._adapter = open_adapter(backend, device, arguments.flag("pin_memory", pin_memory))
+        adapter = open_adapter(backend, device, arguments.flag("pin_memory", pin_memory))
         stacked = batchify_fn is None and batch_sampler is None
         self._arrays = plain_arrays(dataset) if stacked else None
         # Any other dataset may use random numbers.
         drawn = arguments.seed(seed, needed=plan.random or self._arrays is None)
-        super().__init__(replace(plan, seed=drawn), seed is not None, num_parts, part_index)
+        super().__init__(
+            replace(plan, seed=drawn), seed is not None, adapter, num_parts, part_index
+        )
 
     @property
     def dataset(self) -> Any:
@@ -131,7 +133,7 @@ class DataLoader(Loader[Any]):
         """This part's indices for the current epoch, in delivery order."""
         if self.batch_sampler is None:
             return super().idx
-        return np.concatenate(self._stream.current.epoch.order.drawn[1])
+        return np.concatenate(self._stream.current.epoch.order.groups)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, and tell your sampler if it has a `set_epoch` too."""
@@ -161,7 +163,7 @@ class DataLoader(Loader[Any]):
             return plan, ArrayReader(reader)
         adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
         if self.batch_sampler is None:
-            adapter.accept_rows(plan.batch_sizes, 0)
+            self._check(plan.epoch(0))
         maker = Maker(self._dataset, self._batchify or Stack())
         to_backend = partial(deliver, adapter, self._backend, self._batchify is None)
         return plan, SampleReader(maker, to_backend, self._workers)

@@ -14,6 +14,7 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import is_number, scipy_holds
 from ndbatch.batchify.structure import like
+from ndbatch.casting import listed
 from ndbatch.sources import Ragged, RaggedRows, Source, open_source, read_now
 
 #: While a loader reads a sample: what returns that sample's generator. It is not an argument, so
@@ -146,9 +147,9 @@ def plain_arrays(dataset: Any) -> list[Any] | None:
             holds = scipy_holds if column.sparse else is_number
             plain = holds(column.dtype) and not column.ragged
         else:
-            kinds = set(map(type, value)) if isinstance(value, list | tuple | range) else set()
+            kinds = set(map(type, column)) if isinstance(column, list | tuple | range) else set()
             plain = len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.number)
-            plain = plain and (value := np.array(value)).dtype == np.dtype(kind)
+            plain = plain and (value := np.array(column)).dtype == np.dtype(kind)
         if not plain:
             return None
         arrays.append(value)
@@ -165,6 +166,8 @@ def _column(title: str, value: Any) -> Any:
         raise TypeError(
             f"{title} is a {type(value).__name__}. Pass an array, a list of samples or a dataset."
         )
+    if isinstance(value, list | tuple) and set(map(type, value)) == {int, float}:
+        return listed(title, value).tolist()  # Or some batches would be integers.
     return value
 
 

@@ -9,7 +9,7 @@ import scipy.sparse
 
 from ndbatch.adapters import NARROWED, Adapter
 from ndbatch.arrays import is_number
-from ndbatch.batchify.containers import map_leaves
+from ndbatch.batchify.containers import leaves, map_leaves
 from ndbatch.batchify.stacking import is_tensor
 from ndbatch.casting import cast
 from ndbatch.sources.tensors import from_torch
@@ -25,13 +25,10 @@ def deliver(adapter: Adapter, backend: str, stacked: bool, batch: Any) -> Any:
     """
     if backend == "numpy" and not stacked:
         return batch
-    columns: list[Any] = []
-
-    def collect(leaf: Any) -> None:
-        if _is_array(leaf):
-            columns.append(leaf if backend == "torch" and is_tensor(leaf) else _fit(adapter, leaf))
-
-    map_leaves(collect, batch)
+    arrays = list(filter(_is_array, leaves(batch)))
+    if backend == "numpy" and not any(map(is_tensor, arrays)):
+        return batch
+    columns = [a if backend == "torch" and is_tensor(a) else _fit(adapter, a) for a in arrays]
     converted = iter(adapter.convert(columns))
     return map_leaves(lambda leaf: next(converted) if _is_array(leaf) else leaf, batch)
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from ndbatch.batch import DataBatch
 from ndbatch.loader import Loader
+from ndbatch.ndarray_iter import NDArrayIter
 
 __all__ = ["Dataset"]
 
-# Keras reads up to this many batches for their shapes, and then starts again.
+# Keras's first pass may be only a look at this many batches, for their shapes.
 _PROBE_BATCHES = 2
 
 
@@ -22,7 +24,6 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
     Each pass that Keras makes is an epoch of `it`, less its filler. Batches come in the iterator's
     order whichever numbers Keras asks for, which is what lets it read ahead.
 
-    >>> from ndbatch import NDArrayIter
     >>> [(x.tolist(), y.tolist()) for x, y in Dataset(NDArrayIter([1, 2, 3], [4, 5, 6], 2))]
     [([1, 2], [4, 5]), ([3], [6])]
     """
@@ -48,7 +49,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._it = it
         # The batch numbers that this pass has asked for.
         self._asked: set[int] = set()
-        self._ended = self._counted = True
+        self._between = self._counted = True
+        self._passes = 0
 
     def __len__(self) -> int:
         return len(self._it)
@@ -59,22 +61,38 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._counted = True
         return len(self)
 
-    def on_epoch_end(self) -> None:
-        """Note that one of Keras's epochs has ended."""
-        self._ended = True
+    @property
+    def workers(self) -> int:
+        """Always 1. Keras's own workers would each read a copy of the iterator, or race in it."""
+        return 1
+
+    @property
+    def use_multiprocessing(self) -> bool:
+        """Always false: give the iterator `num_workers` instead."""
+        return False
+
+    def on_epoch_begin(self) -> None:
+        """Note that Keras is between two of its epochs."""
+        self._between = True
+
+    on_epoch_end = on_epoch_begin
+
+    def __iter__(self) -> Iterator[Any]:
+        self.on_epoch_begin()
+        return map(self.__getitem__, range(self.num_batches))
 
     def __getitem__(self, index: int) -> Any:
         if not 0 <= (index := operator.index(index)) < len(self):
             raise IndexError(f"Batch {index} is out of range for an epoch of {len(self)}.")
         # Under `steps_per_epoch` a pass runs on through several of Keras's epochs. It counts the
         # batches only when it starts a new one.
-        if (self._ended and self._counted) or index in self._asked:
+        if (self._between and self._counted) or index in self._asked:
             self._start_pass()
-        self._ended = self._counted = False
+        self._between = self._counted = False
         batch = self._it.next()
         self._asked.add(index)
-        if isinstance(batch, DataBatch):
-            return _unpacked(batch)
+        if isinstance(self._it, NDArrayIter):
+            return _unpacked(batch, self._it._by_name)
         return batch if isinstance(batch, tuple | list) else (batch,)
 
     def _start_pass(self) -> None:
@@ -85,23 +103,25 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
                 "ones. Resume with it.set_epoch(n) and fit(initial_epoch=n)."
             )
         self._asked.clear()
-        if stream.current.finished or stream.current.taken > _PROBE_BATCHES:
-            stream.reset()
-        else:
+        self._passes += 1
+        looked = self._passes <= 2 and stream.current.taken <= _PROBE_BATCHES
+        if looked and not stream.current.finished:
             stream.rewind()
+        else:
+            stream.reset()
 
 
-def _unpacked(batch: DataBatch) -> tuple[Any, ...]:
+def _unpacked(batch: DataBatch, by_name: list[bool]) -> tuple[Any, ...]:
     """Return `(x,)` or `(x, y)`: each an array, or a tuple or dict as the inputs were given."""
     real, groups = len(batch.index) - batch.pad, list[Any]()
-    for arrays, descs in ((batch.data, batch.provide_data), (batch.label, batch.provide_label)):
-        named = {}
-        for array, desc in zip(arrays, descs or (), strict=True):
+    for descs, is_dict in zip((batch.provide_data, batch.provide_label), by_name, strict=True):
+        arrays = {}
+        for desc in descs or ():
             if desc.get_batch_axis(desc.layout):
                 raise ValueError(f"Keras needs the rows first, not layout={desc.layout!r}.")
-            named[desc.name] = array[:real] if batch.pad else array
-        if len(named) == 1:
-            groups += named.values()
-        elif named:
-            groups.append(tuple(named.values()) if next(iter(named)).startswith("_0_") else named)
+            arrays[desc.name] = batch[desc.name][:real] if batch.pad else batch[desc.name]
+        if is_dict or len(arrays) != 1:
+            groups += [arrays if is_dict else tuple(arrays.values())] if arrays else []
+        else:
+            groups += arrays.values()
     return tuple(groups)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from ndbatch import arguments
+from ndbatch.adapters import Adapter
 from ndbatch.arrays import Rows
 from ndbatch.parts import found_parts, given_parts, group_parts
-from ndbatch.plan import Plan
+from ndbatch.plan import Epoch, Plan
 from ndbatch.stream import Batches, Cursor, Stream
 
 B = TypeVar("B")
@@ -20,10 +23,12 @@ _Self = TypeVar("_Self", bound="Loader[Any]")
 class Loader(ABC, Generic[B]):
     """Epochs of batches of type `B`, by a `plan` for one part that is divided here."""
 
-    def __init__(self, plan: Plan, seeded: bool, num_parts: Any, part_index: Any) -> None:
-        self._whole, self._seeded = plan, seeded
+    def __init__(
+        self, plan: Plan, seeded: bool, adapter: Adapter, num_parts: Any, part_index: Any
+    ) -> None:
+        self._whole, self._seeded, self._adapter = plan, seeded, adapter
         parts = given_parts(num_parts, part_index) or group_parts()
-        # Without a group yet, one part stands in, so that bad arguments are refused now.
+        # Without a group yet, one part stands in, and refuses bad arguments now.
         self._settled = parts is not None
         self._current = self._divided(*(parts or (1, 0)))
 
@@ -97,7 +102,15 @@ class Loader(ABC, Generic[B]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with its seed. If it is refused, nothing changes."""
-        self._stream.load(state)
+        self._stream.load(state, self._check)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if "lightning" in caller.partition(".")[0] and self._current.current.epoch.shift:
+            warnings.warn(
+                "Lightning goes on counting the batches of the old size, so it will end epochs "
+                "early and skip rows. Keep batch_size * num_parts as it was "
+                f"({state['global_batch_size']}), or resume from the end of an epoch.",
+                stacklevel=2,
+            )
 
     def close(self) -> None:
         """End the workers, and let go of the buffers. Your own files stay open."""
@@ -112,11 +125,21 @@ class Loader(ABC, Generic[B]):
 
     @property
     def _stream(self) -> Stream[B]:
-        if not self._settled:
-            if (parts := found_parts()) != (1, 0):
-                self._current = self._divided(*parts)
-            self._settled = True
+        # The question stays open while there is no group, or a look at the iterator before the
+        # group is started would leave every rank reading every row.
+        if not self._settled and (parts := found_parts()):
+            alone, divided = self._current, self._current
+            if parts != (1, 0):
+                divided = self._divided(*parts)
+                alone.join().pause()
+                state = alone.save() | ({} if self._seeded else {"seed": 0})
+                if state["epoch"] or state["position"]:
+                    divided.load(state, self._check)
+            self._current, self._settled = divided, True
         return self._current
+
+    def _check(self, epoch: Epoch) -> None:
+        self._adapter.accept_rows(epoch.batch_sizes, 0)
 
     def _divided(self, parts: int, part: int) -> Stream[B]:
         plan = replace(self._whole, parts=parts, part=part)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,7 @@ _DTYPES = ("float16", "float32", "float64", "uint8", "int8", "int32", "int64", "
 class _MxnetAdapter(Adapter):
     most_batches = 16
 
-    def __init__(self, backend: str, device: Any) -> None:
+    def __init__(self, device: Any) -> None:
         if not isinstance(device, mx.Context | None):
             raise TypeError(
                 f"device={device!r} is not an MXNet context. Pass one such as mx.cpu()."
@@ -96,7 +97,15 @@ class NDArrayIter(ndarray_iter.NDArrayIter, mx.io.DataIter):  # type: ignore[mis
     def __iter__(self) -> NDArrayIter:
         return self
 
-    _open_adapter = _MxnetAdapter  # type: ignore[assignment]
+    def next(self) -> Any:
+        """Take the next batch, through `getdata()` and its kin, which a subclass may override."""
+        batch = copy.copy(super().next())
+        batch.data, batch.label, batch.pad = self.getdata(), self.getlabel(), self.getpad()
+        return batch
+
+    @staticmethod
+    def _open_adapter(backend: str, device: Any, pin_memory: bool = False) -> Adapter:
+        return _MxnetAdapter(device)
 
     @staticmethod
     def _open_fields(

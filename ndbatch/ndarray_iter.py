@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from ndbatch import arguments
@@ -119,12 +119,17 @@ class NDArrayIter(Loader[DataBatch]):
             fields, layout, transform, adapter, num_workers, buffer_bytes
         )
         self._data_count = sum(field.role == "data" for field in fields)
+        #: Whether `data`, and `label`, was a dict of inputs.
+        self._by_name = [
+            isinstance(given, Mapping) and all(field.value is not given for field in fields)
+            for given in (data, label)
+        ]
         inputs = (f"{f.name}={f.batch_shape(f.source.shape[0])} {f.source.dtype}" for f in fields)
         self._summary = (
             f"{', '.join(inputs)}, num_data={plan.size}, batch_size={batch_size}, "
             f"shuffle={shuffle!r}, last_batch_handle={tail!r}, backend={backend!r}"
         )
-        super().__init__(plan, seed is not None, num_parts, part_index)
+        super().__init__(plan, seed is not None, adapter, num_parts, part_index)
 
     @property
     def provide_data(self) -> list[DataDesc]:
@@ -169,7 +174,7 @@ class NDArrayIter(Loader[DataBatch]):
     def iter_next(self) -> bool:
         """Take the next batch for `getdata()` and its kin. Return whether there was one."""
         try:
-            self.next()
+            self._stream.take()
         except StopIteration:
             return False
         return True

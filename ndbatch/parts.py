@@ -47,8 +47,8 @@ def group_parts() -> tuple[int, int] | None:
     return found.pop() if found else None
 
 
-def found_parts() -> tuple[int, int]:
-    """Return what `num_parts="auto"` means now."""
+def found_parts() -> tuple[int, int] | None:
+    """As `group_parts`, but a launcher's ranks must have started their group by now."""
     group, size = group_parts(), os.environ.get("WORLD_SIZE", "").strip()
     if group is None and size.isdecimal() and int(size) > 1:
         raise RuntimeError(
@@ -56,4 +56,4 @@ def found_parts() -> tuple[int, int]:
             "would read every row. Call torch.distributed.init_process_group() or "
             "jax.distributed.initialize() before the iterator's first use, len() included."
         )
-    return group or (1, 0)
+    return group

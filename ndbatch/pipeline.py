@@ -55,7 +55,7 @@ class Pipeline:
             for field in fields
             if field.source.ragged and field.source.pointers is not None
         }
-        adapter.accept_rows(plan.batch_sizes, plan.selection.extent()[-1])
+        adapter.accept_rows(plan.epoch(0).batch_sizes, plan.selection.extent()[-1])
         if self._ragged and adapter.joins_parts and not plan.buckets:
             raise ValueError(
                 f"Each process would pad {next(iter(self._ragged))!r} to a length of its own, and "

@@ -85,8 +85,8 @@ class SampleReader:
             return self._keep(ThreadPool(self._maker, workers.count))
         from ndbatch.workers.processes import ProcessPool, can_fork  # loky is slow to import.
 
-        fork = can_fork() and hdf5.ready_for_fork()
-        pool = ProcessPool(self._maker.seeded, workers.count, fork, hdf5.reduce)
+        locked = hdf5.ready_for_fork() if can_fork() else None
+        pool = ProcessPool(self._maker.seeded, workers.count, locked, hdf5.reduce)
         self._keep(pool)
         try:
             pool.start(workers.timeout and max(workers.timeout, _STARTING_SECONDS))

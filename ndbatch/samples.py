@@ -29,8 +29,7 @@ class Task:
     def of(cls, epoch: Epoch, batch: int) -> Task:
         """Return the task for a batch of an epoch."""
         plan, start, stop = epoch.plan, epoch.start_of(batch), epoch.start_of(batch + 1)
-        grouped = plan.sampled is not None and epoch.order.drawn[1]
-        rows = grouped[batch] if grouped else epoch.rows(start, stop)
+        rows = epoch.order.groups[batch] if epoch.order.groups else epoch.rows(start, stop)
         positions = range(epoch.on_line(start) + plan.part, epoch.on_line(stop), plan.parts)
         return cls(rows.tolist(), plan.seed, epoch.number, positions)
 
@@ -103,6 +102,6 @@ def _blame(error: Exception, culprit: str) -> None:
         raise RuntimeError(f"StopIteration was raised by {culprit}.") from error
     note = f"Raised by {culprit}."
     if sys.version_info >= (3, 11):
-        error.add_note(note)
+        vars(error).setdefault("__notes__", []).append(note)  # `add_note` fails if it is frozen.
     else:
         error.args = (*error.args, note)

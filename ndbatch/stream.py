@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
 from ndbatch.plan import Epoch, Plan, restore, save
@@ -37,6 +37,8 @@ class _Pass(Generic[B]):
         self.loops = 0
         #: What reads ahead. There is none once the pass is paused, ended or wholly read.
         self.feed: Generator[list[B], None, None] | None = None
+        #: The epoch of the state that it was loaded from, which it is past if only a tail was left.
+        self.loaded_from: int | None = None
         self._read, self._batches = epoch.first, epoch.batches
         self._block: list[B] = []
         self._pid = 0
@@ -80,7 +82,8 @@ class _Pass(Generic[B]):
     def pause(self) -> None:
         """Stop reading ahead. The next `take` starts again."""
         feed, self.feed = self.feed, None
-        if feed is not None:
+        # A signal handler or another thread may close the iterator while the loop waits in it.
+        if feed is not None and not feed.gi_running:  # type: ignore[attr-defined]
             feed.close()
 
     def end(self) -> None:
@@ -143,14 +146,16 @@ class Stream(Generic[B]):
         epoch = self.current.epoch
         if number == epoch.number + 1 and self.current.finished:
             self.reset()
-        elif number != epoch.number or self.current.begun:
+        elif number not in (epoch.number, self.current.loaded_from) or self.current.begun:
             self._start(epoch.plan.epoch(number))
 
     def save(self) -> dict[str, Any]:
         return save(self.current.epoch, self.current.taken)
 
-    def load(self, state: Any) -> None:
-        self._start(restore(self.current.epoch.plan, state))
+    def load(self, state: Any, check: Callable[[Epoch], None]) -> None:
+        check(epoch := restore(self.current.epoch.plan, state))
+        self._start(epoch)
+        self.current.loaded_from = state["epoch"]
 
     def join(self) -> _Pass[B]:
         """Return the pass that a new loop runs in."""
@@ -211,8 +216,8 @@ class Cursor(Generic[B]):
             if self._pass is not self._stream.current:
                 raise RuntimeError(
                     f"This loop over epoch {self._pass.epoch.number} was overtaken: reset(), "
-                    "set_epoch() or another loop has started the iterator anew. Give each loop an "
-                    "iterator of its own, and look ahead with peek()."
+                    "set_epoch(), a load or another loop has started the iterator anew. Give each "
+                    "loop an iterator of its own, and look ahead with peek()."
                 )
             if self._pass.finished:
                 self._leave()

@@ -1,8 +1,12 @@
+import collections
 import copy
+import dataclasses
 import io
 import itertools
+import json
 import pickle
 import random
+import sys
 import traceback
 from collections import namedtuple
 
@@ -168,6 +172,16 @@ class Failing(Dataset):
         return index
 
 
+class Missing(OSError):
+    def __init__(self, path):
+        super().__init__(2, "gone", path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
 def local_error():
     class Odd(Exception):
         def __init__(self, first, second):
@@ -187,6 +201,10 @@ def unpicklable_error():
         lambda: (KeyError, lambda: KeyError("k")),
         lambda: (IndexError, IndexError),
         lambda: (RuntimeError, StopIteration),
+        lambda: (IndexError, lambda: np.zeros(2).sum(3)),
+        lambda: (json.JSONDecodeError, lambda: json.loads("{")),
+        lambda: (Missing, lambda: Missing("a.jpg")),
+        lambda: (Frozen, lambda: Frozen(1)),
         local_error,
         unpicklable_error,
     ],
@@ -200,6 +218,10 @@ def test_an_error_arrives_at_its_batch_with_its_type_traceback_and_index(make, w
                 loader.next()
             text = "".join(traceback.format_exception(caught.value))
             assert "sample at index 7" in text and "raise self.error()" in text
+    if kind is not RuntimeError and kind is not ValueError:
+        with pytest.raises(kind) as direct:
+            Failing(error)[7]
+        assert str(caught.value) == str(direct.value) or sys.version_info < (3, 11)
 
 
 def test_a_failed_read_of_an_array_names_its_sample():
@@ -306,6 +328,7 @@ class Endless:
         ({"sampler": []}, "sampler is empty"),
         ({"sampler": [3]}, "index 3, but the dataset has 3"),
         ({"sampler": [-1]}, "index -1"),
+        ({"sampler": [True]}, "flatnonzero"),
         ({"sampler": [0.0]}, "integer indices"),
         ({"sampler": Endless()}, r"len\(\) of 2.*gave more"),
         ({"batch_sampler": [0], "batch_size": None}, "for single indices use sampler"),
@@ -341,3 +364,36 @@ def test_a_copy_goes_on_from_the_same_place_and_a_closed_loader_says_so(dataset,
     assert "closed" in repr(loader)
     with pytest.raises(ValueError, match="closed"):
         loader.next()
+
+
+def test_a_batch_sampler_may_reuse_its_buffer():
+    class Reusing(Endless):
+        def __iter__(self):
+            buffer = np.arange(2)
+            yield buffer
+            yield np.add(buffer, 2, out=buffer)
+
+    assert lists(DataLoader(list(range(4)), batch_sampler=Reusing())) == [[0, 1], [2, 3]]
+
+
+def test_a_jump_carries_none_of_a_samplers_rows():
+    loader = DataLoader(list(range(9)), 2, sampler=Rotating(), last_batch="rollover")
+    loader.set_epoch(2)
+    assert lists(loader) == [[5, 6], [0, 1], [2, 3]]
+
+
+def test_a_list_of_integers_and_floats_gives_floats_in_every_batch():
+    dataset = ArrayDataset([1, 2, 2.5, 3])
+    for each in (dataset, dataset.transform(abs)):
+        assert [batch.dtype for batch in DataLoader(each, 2)] == [np.float64] * 2
+
+
+@needs("torch")
+def test_arrays_in_a_dataclass_or_a_user_dict_reach_the_device():
+    Inner = dataclasses.make_dataclass("Inner", ["code"], frozen=True)
+
+    def made(samples):
+        return collections.UserDict(inner=Inner(np.array(samples)))
+
+    loader = DataLoader([1], 1, batchify_fn=made, backend="torch", device="meta")
+    assert loader.next()["inner"].code.is_meta

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,9 @@ def collate(batch: Iterable[Any], samples_per_gpu: int = -1) -> Any:
         raise ValueError(
             "samples_per_gpu=0 makes no groups. Pass a positive number, or -1 for one."
         )
-    samples, leaves = structure.listed(batch), list[Any]()
-    map_leaves(leaves.append, samples[0])
-    return _collate(samples, (), samples_per_gpu, any(map(stacking.is_tensor, leaves)))
+    samples = structure.listed(batch)
+    tensors = any(stacking.is_tensor(leaf) for sample in samples for leaf in leaves(sample))
+    return _collate(samples, (), samples_per_gpu, tensors)
 
 
 def kind_of(value: Any) -> str:
@@ -80,22 +81,41 @@ def kind_of(value: Any) -> str:
     return "a DataContainer" if isinstance(value, DataContainer) else structure.kind_of(value)
 
 
-def map_leaves(function: Callable[[Any], Any], batch: Any, path: Path = ()) -> Any:
-    """Return `batch` with `function` applied within its tuples, lists, dicts and containers."""
+def leaves(batch: Any, path: Path = ()) -> Iterator[Any]:
+    """Yield what is within a batch's tuples, lists, dicts, dataclasses and containers."""
     structure.check_depth(path)
+    if (parts := _parts(batch)) is None:
+        yield batch
+    for key, part in parts or ():
+        yield from leaves(part, (*path, key))
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Return a copy of `batch` with `function` applied to each of its `leaves`."""
+    if (parts := _parts(batch)) is None:
+        return function(batch)
+    mapped = {key: map_leaves(function, part) for key, part in parts}
+    if isinstance(batch, list | tuple):
+        return structure.like(batch, mapped.values())
+    batch = copy.copy(batch)
+    for key, part in mapped.items():
+        if isinstance(batch, dict | UserDict):
+            batch[key] = part
+        else:
+            object.__setattr__(batch, key, part)  # It may be frozen.
+    return batch
+
+
+def _parts(batch: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(batch, DataContainer):
-        if batch.cpu_only:
-            return batch
-        return replace(batch, data=map_leaves(function, batch.data, (*path, "data")))
-    if isinstance(batch, dict):
-        mapped = copy.copy(batch)
-        for key, value in batch.items():
-            mapped[key] = map_leaves(function, value, (*path, key))
-        return mapped
+        return [] if batch.cpu_only else [("data", batch.data)]
+    if isinstance(batch, dict | UserDict):
+        return batch.items()
     if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
-        items = (map_leaves(function, item, (*path, n)) for n, item in enumerate(batch))
-        return structure.like(batch, items)
-    return function(batch)
+        return enumerate(batch)
+    if is_dataclass(batch) and not isinstance(batch, type):
+        return [(field.name, getattr(batch, field.name)) for field in fields(batch)]
+    return None
 
 
 def _collate(samples: list[Any], path: Path, size: int, tensors: bool) -> Any:

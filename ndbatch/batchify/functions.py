@@ -100,9 +100,12 @@ class Pad(_Function):
         self._round_to = 1 if round_to is None else arguments.integer("round_to", round_to, 1)
 
     def _at(self, samples: list[Any], path: Path) -> Any:
+        if tensor := [s for s in samples if stacking.is_tensor(s) and s.numel()][:1]:
+            # An empty row has no say in the kind or the dtype.
+            samples = [tensor[0].new_zeros(0) if _empty(sample) else sample for sample in samples]
         tensors = all(map(stacking.is_tensor, samples))
         arrays = self._arrays(samples, path)
-        stacking.check_shapes(arrays, range(64), path, "")
+        stacking.check_shapes(arrays, range(arrays[0].ndim), path, "")  # The number of axes.
         shapes = np.array([array.shape for array in arrays], np.int64)
         axes = self._padded_axes(shapes, path)
         stacking.check_shapes(arrays, axes, path, f"Only axis={axes} is padded; use axis=None.")
@@ -118,7 +121,8 @@ class Pad(_Function):
 
     def _arrays(self, samples: list[Any], path: Path) -> list[Any]:
         for sample in {type(sample): sample for sample in samples}.values():
-            if kind_of(sample) not in ("an array", "a list", "a tuple"):
+            numbers = isinstance(sample, tuple) and all(map(np.isscalar, sample))
+            if kind_of(sample) not in ("an array", "a list") and not numbers:
                 raise TypeError(
                     f"{named(path)} is {kind_of(sample)}, which Pad cannot pad. Give each part of "
                     "a sample its own function, with Tuple(...) or Dict(...)."
@@ -144,12 +148,16 @@ class Pad(_Function):
         if self._axes is not None:
             return [axis % ndim for axis in self._axes]
         # Which axes differ is up to chance, so these two go by the first axis unless told.
-        if differing[-1:] > [0] and (self._ret_length or differing[0]):
+        if max(differing, default=0) > 0 and (self._ret_length or differing[0]):
             raise ValueError(
                 f"{named(path)} differs on the axes {differing}, but ret_length and round_to take "
                 "the first for the length. Name the axes, as in Pad(axis=1) or Pad(axis=(1, 2))."
             )
         return sorted({0, *differing})
+
+
+def _empty(sample: Any) -> bool:
+    return not sample if isinstance(sample, list) else getattr(sample, "shape", None) == (0,)
 
 
 class Tuple(_Function):

@@ -11,7 +11,7 @@ import scipy.sparse
 
 from ndbatch.arrays import Array, DType, is_number, native, numpy_dtype, unmasked
 from ndbatch.batchify.structure import Path, named
-from ndbatch.casting import cast, filler, joined
+from ndbatch.casting import cast, filler, joined, listed
 
 _WIDER = "Give the samples a dtype that holds it."
 
@@ -60,7 +60,7 @@ def pad(arrays: list[Any], shape: Sequence[int], argument: str, value: Any) -> A
     """Return `alike` arrays along a new first axis, each filled up to `shape` at its ends."""
     first, shape = arrays[0], (len(arrays), *shape)
     if is_tensor(first):
-        stand_in = np.float32 if first.is_floating_point() and first.itemsize < 4 else first.dtype
+        stand_in = np.float32 if first.dtype == sys.modules["torch"].bfloat16 else first.dtype
         batch = first.new_full(shape, filler(argument, value, numpy_dtype(stand_in)).item())
     else:
         batch = np.full(shape, filler(argument, value, first.dtype))
@@ -95,7 +95,7 @@ def alike(samples: Sequence[Any], path: Path, dtype: DType | None = None) -> lis
     if not is_number(dtype):
         return [array.astype(dtype) for array in arrays]
     for array in arrays:
-        if not is_number(array.dtype) or (array.dtype.kind == "c" != dtype.kind):
+        if not is_number(array.dtype) or (array.dtype.kind == "c" and dtype.kind != "c"):
             raise TypeError(f"{title} has dtype {array.dtype}, which is not cast to {dtype}.")
     return [cast(title, array, dtype, _WIDER) for array in arrays]
 
@@ -108,7 +108,7 @@ def _array(title: str, sample: Any) -> Array:
     if not isinstance(sample, list | tuple | int):
         return unmasked(title, sample)
     try:
-        array = np.asarray(sample)
+        array = listed(title, sample)
     except ValueError:
         array = np.asarray(None)
     if not is_number(array.dtype):
@@ -126,14 +126,18 @@ def _common_dtype(title: str, samples: Sequence[Any], arrays: list[Array]) -> DT
         return np.result_type(*{array.dtype for array in arrays})
     full = [(s, a) for s, a in zip(samples, arrays, strict=True) if a.size]
     full = full or list(zip(samples, arrays, strict=True))
-    plain = [a for s, a in full if isinstance(s, list | tuple) or type(s) in (bool, int, float)]
-    typed = {native(a.dtype) for s, a in full if not any(a is other for other in plain)}
+    plain = [array for sample, array in full if _untyped(sample)]
+    typed = {native(array.dtype) for sample, array in full if not _untyped(sample)}
     if not typed:
         return joined(title, [array.ravel() for array in plain]).dtype
     dtype = next(iter(typed))
     fitting = {"b": "b", "i": "biu", "u": "biu"}.get(dtype.kind, "biuf")
     _one_dtype(title, typed | {a.dtype for a in plain if a.size and a.dtype.kind not in fitting})
     return dtype
+
+
+def _untyped(sample: Any) -> bool:
+    return isinstance(sample, list | tuple) or type(sample) in (bool, int, float)
 
 
 def _one_dtype(title: str, dtypes: set[Any], arrays: Sequence[Array] = ()) -> None:

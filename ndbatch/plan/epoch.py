@@ -65,16 +65,9 @@ class Plan:
         return bool(self.shuffle or self.weights)
 
     @cached_property
-    def batch_sizes(self) -> set[int]:
-        """The numbers of rows that this part's batches have."""
-        epoch = self.epoch(0)
-        some = {0, max(0, epoch.batches - 2), epoch.batches - 1}
-        return {epoch.start_of(batch + 1) - epoch.start_of(batch) for batch in some}
-
-    @property
     def batch_rows(self) -> int:
         """The number of rows in this part's largest batch."""
-        return max(self.batch_sizes)
+        return max(self.epoch(0).batch_sizes)
 
     def order(self, number: int) -> Order:
         """Return the own order of epoch `number`, or raise if it would give no batches."""
@@ -95,7 +88,10 @@ class Plan:
     def epoch(self, number: int) -> Epoch:
         """Return epoch `number` of a run in which every epoch before it was finished."""
         order = self.order(number)
-        carried = number * order.size % self.global_size if self.tail == "roll_over" else 0
+        known = self.sampled is None  # What a sampler would have given before cannot be known.
+        carried = (
+            number * order.size % self.global_size if self.tail == "roll_over" and known else 0
+        )
         return Epoch(order, carried, self.order(number - 1) if carried else None)
 
 
@@ -120,7 +116,7 @@ class Order:
         """The function from positions to places of the selection, unless they are the same."""
         plan, number = self.plan, self.number
         if plan.sampled is not None:
-            return self.drawn[0].take
+            return self._drawn[0].take
         if plan.weights:
             return plan.weights.order(plan.seed, number)
         if plan.buckets:
@@ -130,9 +126,13 @@ class Order:
             return WindowOrder(plan.chunks, self.windows, plan.seed, number)
         return shuffled(self.size, plan.seed, number) if plan.shuffle else None
 
+    @property
+    def groups(self) -> list[Rows]:
+        """The batches that the user's batch_sampler gave, if there is one."""
+        return [] if self.plan.sampled is None else self._drawn[1]
+
     @cached_property
-    def drawn(self) -> tuple[Rows, list[Rows]]:
-        """What the user's sampler gave."""
+    def _drawn(self) -> tuple[Rows, list[Rows]]:
         assert self.plan.sampled is not None
         return self.plan.sampled.draw(self.size)
 
@@ -186,6 +186,12 @@ class Epoch:
         return self.real_rows if self.plan.tail == "keep" else self.batches * self.plan.batch_size
 
     @property
+    def batch_sizes(self) -> set[int]:
+        """The numbers of rows that the batches from `first` on have."""
+        some = {self.first, max(self.first, self.batches - 2), self.batches - 1}
+        return {self.start_of(batch + 1) - self.start_of(batch) for batch in some}
+
+    @property
     def line_filler(self) -> int:
         """The filler rows of all parts together."""
         return -self._line_rows % self.plan.global_size if self.plan.tail == "pad" else 0
@@ -222,11 +228,14 @@ class Epoch:
 
     def rows(self, start: int, stop: int) -> Rows:
         """Return the source rows at the positions `range(start, stop)`."""
-        if stop - start <= _STRIDE:
+        windows = self.order.windows
+        # Reading across lanes rebuilds a window of each at every stride.
+        stride = _STRIDE << 6 if windows and windows.lanes != self.plan.parts else _STRIDE
+        if stop - start <= stride:
             return self._rows(start, stop)
         rows = np.empty(stop - start, np.int64)
-        for low in range(start, stop, _STRIDE):
-            high = min(low + _STRIDE, stop)
+        for low in range(start, stop, stride):
+            high = min(low + stride, stop)
             rows[low - start : high - start] = self._rows(low, high)
         return rows
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import reprlib
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass
@@ -36,35 +35,39 @@ class Sampled:
 
     def draw(self, count: int) -> tuple[Rows, list[Rows]]:
         """Return an epoch's `count` entries in order, and any batches that they stand for."""
-        entries = list(itertools.islice(self.sampler, count + 1))  # It may never end.
+        grouped = self.argument == "batch_sampler"
+        given = itertools.islice(self.sampler, count + 1)  # It may never end.
+        # Each is converted as it comes, since a sampler may yield one buffer again and again.
+        entries: list[Any] = list(map(self._group if grouped else self._index, given))
         if len(entries) != count:
             gave = len(entries) if len(entries) < count else "more"
             raise ValueError(
                 f"{self.argument} had a len() of {count} when the epoch began, and gave {gave}. "
                 "Make its __len__ agree with its __iter__, which each epoch calls anew."
             )
-        if self.argument == "sampler":
-            return self._indices(entries), []
-        for entry in entries:
-            if not (isinstance(entry, Sized) and _iterable(entry) and len(entry)):
-                raise ValueError(
-                    f"batch_sampler gave {reprlib.repr(entry)}. Each batch must be a list of at "
-                    "least one index; for single indices use sampler=."
-                )
-        return np.arange(count, dtype=np.int64), list(map(self._indices, entries))
+        return np.array(range(count) if grouped else entries, np.int64), entries if grouped else []
 
-    def _indices(self, entries: Iterable[Any]) -> Rows:
-        try:
-            indices = list(map(operator.index, entries))
-        except TypeError as error:
-            raise TypeError(f"{self.argument} must give integer indices: {error}.") from None
-        for extreme in (min(indices), max(indices)):
-            if not 0 <= extreme < self.samples:
-                raise IndexError(
-                    f"{self.argument} gave the index {extreme}, but the dataset has "
-                    f"{self.samples} samples. Give indices from 0 to {self.samples - 1}."
-                )
-        return np.array(indices, np.int64)
+    def _group(self, entry: Any) -> Rows:
+        if not (isinstance(entry, Sized) and _iterable(entry) and len(entry)):
+            raise ValueError(
+                f"batch_sampler gave {reprlib.repr(entry)}. Each batch must be a list of at "
+                "least one index; for single indices use sampler=."
+            )
+        return np.array(list(map(self._index, entry)), np.int64)  # type: ignore[call-overload]
+
+    def _index(self, entry: Any) -> int:
+        index = entry.tolist() if hasattr(entry, "tolist") else entry
+        if type(index) is not int:
+            raise TypeError(
+                f"{self.argument} gave {reprlib.repr(entry)}. It must give integer indices; for a "
+                "mask, pass np.flatnonzero(mask)."
+            )
+        if not 0 <= index < self.samples:
+            raise IndexError(
+                f"{self.argument} gave the index {index}, but the dataset has {self.samples} "
+                f"samples. Give indices from 0 to {self.samples - 1}."
+            )
+        return index
 
 
 def _iterable(value: object) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ndbatch.plan.epoch import Epoch, Order, Plan
+from ndbatch.plan.epoch import TAILS, Epoch, Order, Plan
 from ndbatch.plan.windows import Windows
 
 FORMAT = 1
@@ -39,12 +39,14 @@ def save(epoch: Epoch, taken: int) -> dict[str, Any]:
 def restore(plan: Plan, state: Any) -> Epoch:
     """Return the rest of the epoch that `state` was saved in, as `plan` cuts it."""
     _check_known(plan, "load_state_dict()")
-    _check_form(plan, state)
+    state = _checked(plan, state)
     _check_match(plan, state)
     plan = replace(plan, seed=state["seed"])
-    number, carried, position, taken = (state[key] for key in _NUMBERS[1:5])
-    windows, before = (state[key] and Windows(*state[key]) for key in _ARRANGEMENTS)
-    if not position and (windows.lanes if windows else 1) != plan.parts:
+    number, carried = state["epoch"], state["carried"]
+    position, taken = state["position"], state["batches"]
+    windows, before = (Windows(*state[key]) if state[key] else None for key in _ARRANGEMENTS)
+    lanes = windows.lanes if windows else 1
+    if not position and lanes != plan.parts:
         windows = plan.windows  # No row is out yet, and each part would read the others' chunks.
     epoch = Epoch(
         Order(plan, number, plan.size, windows),
@@ -77,9 +79,11 @@ def _check_known(plan: Plan, call: str) -> None:
         )
 
 
-def _check_form(plan: Plan, state: Any) -> None:
+def _checked(plan: Plan, state: Any) -> dict[str, Any]:
+    """Return a state that is well formed, with any numpy values in it as plain ones."""
     if not isinstance(state, Mapping):
         raise TypeError(f"The state is a {type(state).__name__}. Pass what state_dict() returned.")
+    state = {key: v.tolist() if hasattr(v, "tolist") else v for key, v in state.items()}
     if _count(state.get("format")) and state["format"] > FORMAT:
         raise ValueError(
             f"The state has format {state['format']}, and this ndbatch reads up to {FORMAT}. "
@@ -102,6 +106,7 @@ def _check_form(plan: Plan, state: Any) -> None:
         require(key, isinstance(state[key], bool | str | None))
     size, carried, position = state["num_data"], state["carried"], state["position"]
     require("format", state["format"] > 0)
+    require("tail", state["tail"] in TAILS)
     require("global_batch_size", state["global_batch_size"] > 0)
     require("carried", carried < size if state["tail"] == "roll_over" else not carried)
     require("carried", state["epoch"] > 0 or not carried)
@@ -112,10 +117,14 @@ def _check_form(plan: Plan, state: Any) -> None:
             require(key, isinstance(pair, list | tuple) and len(pair) == 2)
             require(key, all(map(_count, pair)) and 0 < pair[0] <= size and pair[1] > 0)
             require("chunks", state["chunks"] is not None)
+    return dict(state)
 
 
 def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:
     wanted = _ordering(plan)
+    # The tail is a part of the order only where rows are carried, or set aside before a sort.
+    if not (state["carried"] or (plan.buckets and "discard" in (plan.tail, state["tail"]))):
+        del wanted["tail"]
     if plan.buckets:
         wanted["global_batch_size"] = plan.global_size
     for key, ours in wanted.items():

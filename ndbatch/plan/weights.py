@@ -60,5 +60,7 @@ def weigh(weights: Any, size: int) -> Weights:
         )
     if not values.any():
         raise ValueError("weights are all zero, so no row can be drawn. Make one positive.")
-    ends = np.cumsum(values / values.max())  # Scaled, or the sum could overflow.
-    return Weights(ends / ends[-1], digest("<f8", values))
+    values /= values.max()  # Or the sum could overflow.
+    ends = np.cumsum(values)
+    # Weights that are worked out on another machine can differ in their last bits.
+    return Weights(ends / ends[-1], digest("<f4", values))

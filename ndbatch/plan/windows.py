@@ -18,9 +18,6 @@ from ndbatch.plan.digest import digest
 from ndbatch.plan.order import shuffled
 from ndbatch.plan.selection import Selection
 
-# A part that was resumed under another number of parts reads from several windows at once.
-_WINDOWS_KEPT = 16
-
 
 class Windows(NamedTuple):
     """The arrangement of an epoch: `lanes` lanes of `each` windows each."""
@@ -79,7 +76,7 @@ class WindowOrder:
         self._lane_starts = starts = np.append(0, lengths.cumsum())
         even = starts[:-1, None] + np.arange(1, windows.each) * lengths[:, None] // windows.each
         self._bounds = np.union1d(starts, self._ends[np.searchsorted(self._ends, even)])
-        self._windows: dict[int, _Window] = {}
+        self._last: tuple[int, _Window] | None = None
 
     def rest_of_window(self, position: int) -> int | None:
         """Return the rows of a lane from `position` to a window's end, or None in its last."""
@@ -99,8 +96,9 @@ class WindowOrder:
         if first == last:
             return self._window(first).places(positions)
         places, windows = np.empty_like(positions), self._window_of(positions)
-        for window in np.unique(windows).tolist():
-            inside = windows == window
+        by_window = np.argsort(windows, kind="stable")
+        numbers, starts = np.unique(windows[by_window], return_index=True)
+        for window, inside in zip(numbers.tolist(), np.split(by_window, starts[1:]), strict=True):
             places[inside] = self._window(window).places(positions[inside])
         return places
 
@@ -108,16 +106,13 @@ class WindowOrder:
         return np.searchsorted(self._bounds, positions, "right") - 1
 
     def _window(self, number: int) -> _Window:
-        if (window := self._windows.get(number)) is None:
+        if (last := self._last) is None or last[0] != number:
             start, stop = self._bounds[number : number + 2].tolist()
             low, high = np.searchsorted(self._ends, [start, stop - 1], "right").tolist()
             order = shuffled(stop - start, self._seed, self._epoch, number)
             ends = np.minimum(self._ends[low : high + 1], stop)
-            window = _Window(start, order, ends, self._shifts[low : high + 1])
-            # A new dict, since another thread may be reading the old one.
-            recent = [*self._windows.items(), (number, window)]
-            self._windows = dict(recent[-min(self.lanes, _WINDOWS_KEPT) :])
-        return window
+            last = self._last = number, _Window(start, order, ends, self._shifts[low : high + 1])
+        return last[1]
 
 
 class _Window:

@@ -38,12 +38,6 @@ def note_inherited_classes() -> None:
                     _BY_NUMBER[id(cls)] = cls
 
 
-def adopt_classes(classes: dict[int, type] | None = None) -> None:
-    """In a worker: learn the parent's numbers for the `classes`, or for those inherited."""
-    classes = dict(_BY_NUMBER) if classes is None else classes
-    _NUMBER_OF.update({id(cls): (number, cls) for number, cls in classes.items()})
-
-
 def dump_job(job: object, reducer: Reducer) -> bytes:
     """Pickle what a new interpreter is to run."""
     file = io.BytesIO()
@@ -54,11 +48,13 @@ def dump_job(job: object, reducer: Reducer) -> bytes:
     return file.getvalue()
 
 
-def load_job(payload: bytes) -> Any:
-    """Return what `dump_job` was given."""
-    unpickler = pickle.Unpickler(io.BytesIO(payload))
-    job = unpickler.load()
-    adopt_classes(unpickler.load())
+def adopt(job: Any) -> Any:
+    """In a worker: return a job that was inherited, or the one that `dump_job` was given."""
+    if isinstance(job, bytes):
+        unpickler = pickle.Unpickler(io.BytesIO(job))
+        job, classes = unpickler.load(), unpickler.load()
+        _BY_NUMBER.update(classes)
+    _NUMBER_OF.update({id(cls): (number, cls) for number, cls in _BY_NUMBER.items()})
     return job
 
 
@@ -80,6 +76,44 @@ def load_result(parts: list[Any]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
+def dump_error(error: BaseException) -> list[memoryview]:
+    """In a worker: pickle the arguments of `with_notes`, as faithfully as can be done.
+
+    pickle calls a class with the arguments that it passed to its base, which suits few of those
+    that have a constructor of their own. So each way is tried out here first.
+    """
+    cls, notes = type(error), getattr(error, "__notes__", [])
+    base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    slots = [name for each in cls.__mro__ for name in vars(each).get("__slots__", ())]
+    state = {name: getattr(error, name) for name in (*vars(error), *slots) if hasattr(error, name)}
+    for candidate in (
+        error,
+        _Reduced(_exception, (cls, base, base.__reduce__(error)[1], state)),  # type: ignore[call-arg]
+        _Reduced(_exception, (cls, base, (str(error),), {})),
+    ):
+        with suppress(Exception):
+            parts = dump_result((candidate, notes))
+            twin = load_result(parts)[0]
+            if type(twin) is cls and str(twin) == str(error):
+                return parts
+    return dump_result((RuntimeError(f"{cls.__name__}: {error}"), notes))
+
+
+def with_notes(error: BaseException, notes: list[str]) -> BaseException:
+    """Return `error` with the notes that a class's own way of pickling may have dropped."""
+    if notes:
+        vars(error)["__notes__"] = notes
+    return error
+
+
+class _Reduced:
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
 class _Outward(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, reducer: Reducer) -> None:
         super().__init__(file, 5)
@@ -97,9 +131,6 @@ class _Homeward(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and id(obj) in _NUMBER_OF:
             return _numbered, _NUMBER_OF[id(obj)][:1]
-        if isinstance(obj, BaseException) and _own_constructor(type(obj)):
-            # pickle would call the class with the arguments that it passed to its base.
-            return _exception, (type(obj), obj.args), vars(obj)
         torch = sys.modules.get("torch")
         if torch and type(obj) is torch.Tensor:
             with suppress(RuntimeError, TypeError):  # torch's own way makes three more copies.
@@ -114,18 +145,15 @@ def _travels_by_value(cls: type) -> bool:
     return bool(defined_in_python) and getattr(module, "__dict__", {}).get(cls.__name__) is not cls
 
 
-def _own_constructor(cls: type) -> bool:
-    in_python = [hasattr(getattr(cls, name), "__code__") for name in ("__init__", "__reduce__")]
-    return in_python == [True, False]
-
-
 def _numbered(number: int) -> type:
     return _BY_NUMBER[number]
 
 
-def _exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
-    error = cls.__new__(cls, *args)
-    error.args = args
+def _exception(cls: type, base: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
     return error
 
 
@@ -139,10 +167,22 @@ def _reduce_mapped(array: Any) -> Any:
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
     path = getattr(whole, "filename", None) if isinstance(whole, np.memmap) else None
-    if not (path and array.size and whole.mode != "c" and os.path.exists(path)):
+    if not (path and array.size and whole.mode != "c" and _still_named(whole, path)):
         return NotImplemented
     view = (array.shape, array.dtype, array.ctypes.data - whole.ctypes.data, array.strides)
     return _mapped, (os.fspath(path), whole.offset, whole.nbytes, *view)
+
+
+def _still_named(mapped: Any, path: str) -> bool:
+    """Say whether `path` is the file that was mapped, as far as the system tells."""
+    if not os.path.exists(path):
+        return False
+    with suppress(OSError), open("/proc/self/maps") as maps:
+        for line in maps:
+            low, high = (int(end, 16) for end in line.split()[0].split("-"))
+            if low <= mapped.ctypes.data < high:
+                return line.rstrip("\n").endswith(f" {os.path.realpath(path)}")
+    return True
 
 
 def _mapped(path: str, offset: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -63,28 +64,30 @@ class ThreadPool(Pool):
         for thread in self._threads:
             thread.start()
 
+    @staticmethod
+    def any_running() -> bool:
+        """Say whether any pool has threads, which may hold the locks of a dataset."""
+        return any(thread.daemon and thread.name == "ndbatch" for thread in threading.enumerate())
+
     def submit(self, task: Any) -> Future[Any]:
         self._tasks.put((future := Future[Any](), task))
         return future
 
     def result(self, future: Future[Any], timeout: float | None) -> Any:
         wait(future, timeout)
-        # Popped, or the error's traceback would hold the future that holds the error.
-        outcome = future.result()
-        if outcome.pop():
-            raise outcome.pop()
-        return outcome.pop()
+        try:
+            return future.result()
+        finally:
+            del future  # Or an error's traceback would hold the future that holds the error.
 
     def abandon(self, future: Future[Any]) -> None:
         future.cancel()
 
     def close(self) -> None:
         deadline = time.monotonic() + _JOIN_SECONDS
-        while not self._tasks.empty():
-            try:
-                self._tasks.get_nowait()
-            except Empty:
-                break
+        with suppress(Empty):
+            while item := self._tasks.get_nowait():
+                item[0].cancel()
         for _ in self._threads:
             self._tasks.put(None)
         for thread in self._threads:
@@ -98,7 +101,7 @@ def _serve(
     while item := tasks.get():
         if item[0].set_running_or_notify_cancel():
             try:
-                item[0].set_result([function(item[1]), False])
+                item[0].set_result(function(item[1]))
             except BaseException as error:
-                item[0].set_result([error, True])
+                item[0].set_exception(error)
         del item  # An idle thread holds no batch.

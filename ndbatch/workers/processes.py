@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import gc
-import math
 import multiprocessing
 import os
-import signal
+import pickle
 import sys
 import threading
-import time
-import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any
 
 import loky
 
-from ndbatch.workers import pickling, slots
-from ndbatch.workers.pools import Pool, wait
+from ndbatch.workers import inside, pickling, slots
+from ndbatch.workers.pools import Pool, Stuck, ThreadPool, wait
 
-_WATCH_SECONDS = 0.2
-# In a worker: the function that it runs, or what went wrong in loading that.
-_function: Any = None
+_POOLS: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
 
 
 def can_fork() -> bool:
-    """Say whether a forked child is safe from the threads of the libraries in use."""
-    if sys.platform != "linux" or "tensorflow" in sys.modules:
+    """Say whether a forked child is safe from the threads of the libraries in use, and ours."""
+    if sys.platform != "linux" or "tensorflow" in sys.modules or ThreadPool.any_running():
         return False
     if (jax := sys.modules.get("jax")) is None:
         return True
@@ -38,141 +31,117 @@ def can_fork() -> bool:
 
 
 class ProcessPool(Pool):
-    """`size` processes, which run `function` as it was when they started."""
+    """`size` processes, which run `function` as it was when they started.
+
+    They are forked if `locked` is given: the descriptors whose locks they must not share.
+    """
 
     def __init__(
-        self, function: Callable[[Any], Any], size: int, fork: bool, reducer: pickling.Reducer
+        self,
+        function: Callable[[Any], Any],
+        size: int,
+        locked: list[int] | None,
+        reducer: pickling.Reducer,
     ) -> None:
+        self._pid, self._thread = os.getpid(), threading.current_thread()
+        torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
         job: Any = function
-        if fork:
+        options: dict[str, Any] = {}
+        if locked is not None:
             pickling.note_inherited_classes()
+            options["context"] = multiprocessing.get_context("fork")
         else:
-            try:
-                job = pickling.dump_job(function, reducer)
-            except Exception as error:
-                raise TypeError(
-                    f"The dataset or the batchify_fn cannot be sent to a worker process ({error}). "
-                    "Open such things inside __getitem__, or use thread_pool=True."
-                ) from error
-        context = multiprocessing.get_context("fork") if fork else loky.backend.get_context("loky")
-        self._executor = loky.ProcessPoolExecutor(
-            size, context=context, initializer=_start, initargs=(job, os.getpid())
-        )
-        self._pid, self._thread = os.getpid(), threading.get_ident()
+            job = _pickled(function, reducer)
+            options["context"] = loky.backend.get_context("loky")
+            if jax:  # A new JAX would forget the one, and claim the GPU's memory.
+                x64 = str(int(jax.config.jax_enable_x64))
+                options["env"] = {"JAX_ENABLE_X64": x64, "JAX_PLATFORMS": "cpu"}
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
+        lasting = self._thread is threading.main_thread()
+        start = inside.Start(job, self._pid, lasting, locked or [], dtype)
+        self._executor = loky.ProcessPoolExecutor(size, initializer=start, **options)
+        self._slotted = True
         self._slots: list[slots.Slot] = []
         self._lent: dict[Future[Any], slots.Slot | None] = {}
         self._abandoned: list[Future[Any]] = []
 
     def start(self, timeout: float | None) -> None:
         """Start the workers, and return once one is ready."""
-        ready = self.submit(None)
-        # At exit loky waits for every task, stuck ones too. Later hooks of this kind run earlier.
-        threading._register_atexit(_closer(self))  # type: ignore[attr-defined]
-        self.result(ready, timeout)
+        ready = self._lend(None)
+        _POOLS.add(self)
+        # At exit loky waits for every task, stuck ones too. It has just asked for that, and the
+        # hook that is asked for last runs first.
+        threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+        self._slotted = self.result(ready, timeout)
 
     def submit(self, task: Any) -> Future[Any]:
-        for done in [future for future in self._abandoned if future.done()]:
-            self._abandoned.remove(done)
-            del self._lent[done]
-        lent = set(self._lent.values())
-        slot = next((slot for slot in self._slots if slot not in lent), None)
-        if slot is None and (slot := slots.new_slot()) is not None:
-            self._slots.append(slot)
-        future: Future[Any] = self._executor.submit(_run, task, slot)
-        self._lent[future] = slot
-        return future
+        self._reclaim()
+        return self._lend(pickle.dumps(task))
 
     def result(self, future: Future[Any], timeout: float | None) -> Any:
-        wait(future, timeout)
+        while not future.done():
+            try:
+                wait(future, timeout)
+            except Stuck:
+                if not self._reclaim():  # Otherwise the time went on abandoned tasks.
+                    raise
         sent, trace = future.result()
         value = pickling.load_result(slots.receive(self._lent.pop(future), sent))
         if trace is None:
             return value
         try:
-            raise value from WorkerTraceback(trace)
+            raise pickling.with_notes(*value) from WorkerTraceback(trace)
         finally:
             del value  # Or the error's traceback would hold the error.
 
     def abandon(self, future: Future[Any]) -> None:
-        self._abandoned.append(future)  # Its slot is free once its worker has done with it.
+        # loky cannot take back what it has queued, but a worker skips a task that is not there.
+        if (slot := self._lent[future]) in self._slots and slot and slot.owner == os.getpid():
+            os.ftruncate(slot.descriptor, 0)
+        self._abandoned.append(future)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
         # The garbage collector can call this on loky's own thread, which cannot wait for itself.
-        self._executor.shutdown(threading.get_ident() == self._thread, kill_workers=True)
+        self._executor.shutdown(threading.current_thread() is self._thread, kill_workers=True)
         while self._slots:
             os.close(self._slots.pop().descriptor)
+
+    def _lend(self, task: bytes | None) -> Future[Any]:
+        slot, lent = None, set(self._lent.values())
+        if self._slotted:
+            slot = next((slot for slot in self._slots if slot not in lent), None)
+            if slot is None and (slot := slots.new_slot()) is not None:
+                self._slots.append(slot)
+        sent = task and slots.send(slot, [memoryview(task)])
+        future: Future[Any] = self._executor.submit(inside.run, sent, slot)
+        self._lent[future] = slot
+        return future
+
+    def _reclaim(self) -> bool:
+        """Free the slots of the abandoned tasks that have ended, and say whether any had."""
+        ended = [future for future in self._abandoned if future.done()]
+        for future in ended:
+            self._abandoned.remove(future)
+            del self._lent[future]
+        return bool(ended)
 
 
 class WorkerTraceback(Exception):
     """Where in a worker process an error was raised."""
 
 
-def _closer(pool: ProcessPool) -> Callable[[], None]:
-    reference = weakref.ref(pool)
-
-    def close() -> None:
-        if (pool := reference()) is not None:
-            pool.close()
-
-    return close
-
-
-def _start(job: Any, parent: int) -> None:
-    global _function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Not a handler of its that saves a checkpoint.
-    threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-    # loky restarts a worker that has grown, and counts the pages of a memory map as growth.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
-    if isinstance(job, bytes):
-        try:
-            job = pickling.load_job(job)
-        except Exception as error:
-            job = error
-    else:
-        pickling.adopt_classes()
-    _function = job
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # Its OpenMP threads do not survive a fork.
-    gc.freeze()  # A collection would copy every inherited page that holds an object.
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    os._exit(1)
-
-
-def _run(task: Any, slot: slots.Slot | None) -> tuple[list[Any], str | None]:
+def _pickled(function: Callable[[Any], Any], reducer: pickling.Reducer) -> bytes:
     try:
-        if isinstance(_function, Exception):
-            raise _function
-        return slots.send(slot, _dumped(None if task is None else _function(task))), None
-    except BaseException as error:
-        trace = "".join(traceback.format_exception(error))
-        return slots.send(slot, _dumped_error(error)), f'\n"""\n{trace}"""'
-    finally:
-        with suppress(Exception):
-            sys.stdout.flush()  # A worker is ended by SIGKILL.
-
-
-def _dumped(batch: object) -> list[memoryview]:
-    try:
-        return pickling.dump_result(batch)
+        return pickling.dump_job(function, reducer)
     except Exception as error:
         raise TypeError(
-            f"A batch cannot be sent back from its worker process ({error}). Make it of arrays "
-            "and plain values, or use thread_pool=True."
+            f"The dataset or the batchify_fn cannot be sent to a worker process ({error}). "
+            "Open such things inside __getitem__, or use thread_pool=True."
         ) from error
 
 
-def _dumped_error(error: BaseException) -> list[memoryview]:
-    with suppress(Exception):
-        return pickling.dump_result(error)
-    # It holds something that cannot be pickled. Its type, its text and its notes can.
-    bare = type(error).__new__(type(error))
-    bare.args = (str(error),)
-    vars(bare).update(__notes__=getattr(error, "__notes__", []))
-    return pickling.dump_result(bare)
+def _close_all() -> None:
+    for pool in list(_POOLS):
+        pool.close()

@@ -79,6 +79,7 @@ LOOP.append(LOOP)
         ([np.int8(1), 300], "300, which int8 cannot hold"),
         ([2**63, -1], "would round"),
         ([2**60 + 1, 0.5], "would round"),
+        ([[2**63 + 1, 1]], "would round"),
         ([2**70], "64-bit"),
         ([[[1], [1, 2]]], "not one array"),
         ([nested(33)], "nested more than 32"),
@@ -138,6 +139,7 @@ def test_an_empty_list_takes_the_other_axes_of_its_neighbours():
         (Pad(ret_length=True), [np.ones((1, 2)), np.ones((3, 4))], "Name the axes"),
         (Pad(pad_val=-1), [np.ones(2, "u1")], "pad_val=-1 cannot be held"),
         (Pad(dtype="u1"), [[300]], "uint8 cannot hold"),
+        (Pad(), [(np.ones(2), np.ones(2))], r"a tuple.*Tuple\(...\)"),
         (Pad(), [{"a": 1}], "Pad cannot pad"),
         (Tuple(Pad(), Pad()), [(1, 2, 3)], "tuple of 3, but Tuple has 2"),
         (
@@ -183,3 +185,6 @@ def test_torch_tensors_give_torch_tensors():
     assert batch.tolist() == [[1, 1], [1, 2]] and batch.dtype == torch.bfloat16
     assert lengths.dtype == torch.int64 and Stack()(rows[:1]).dtype == torch.bfloat16
     assert Pad(dtype=torch.int32)([torch.ones(1)]).dtype == torch.int32
+    assert Pad()([torch.arange(2), torch.tensor([]), []]).dtype == torch.int64
+    with pytest.raises(ValueError, match="cannot be held"):
+        Pad(pad_val=-1e9)([torch.ones(1).half()])

@@ -81,3 +81,20 @@ def test_a_batch_size_that_the_devices_do_not_divide_is_refused_by_name(dataset)
         door(dataset, batch_size=6, **options)
     (array, *_) = jax.tree.leaves(door(dataset, batch_size=8, **options).next())
     assert array.addressable_shards[0].data.shape == (2, 64)
+
+
+def test_a_loaded_remainder_that_the_devices_do_not_divide_is_refused():
+    old = NDArrayIter(X[:16], None, 3, False, "keep")
+    old.next()
+    new = NDArrayIter(X[:16], None, 8, False, "keep", backend="jax", device=by_row())
+    with pytest.raises(ValueError, match="batch of 5 rows"):
+        new.load_state_dict(old.state_dict())
+
+
+def test_batches_are_real_arrays_without_jit_under_a_guard_and_inside_a_trace():
+    for context in (jax.disable_jit(), jax.transfer_guard("disallow")):
+        with context:
+            assert isinstance(make().next().data[0], jax.Array)
+    it = make()
+    jax.eval_shape(lambda: it.next().data[0])
+    assert it.next().index.tolist() == it.idx[64:128].tolist()

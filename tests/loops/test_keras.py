@@ -38,7 +38,7 @@ def model(classes=10, **options):
 
 
 def test_the_docstrings_example_runs():
-    assert doctest.testmod(ndbatch.keras) == (0, 2)
+    assert doctest.testmod(ndbatch.keras) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -88,10 +88,26 @@ def test_predictions_are_in_order_after_a_fit_that_stopped_short():
     same(trained.predict(dataset, verbose=0), trained.predict(X, batch_size=32, verbose=0))
 
 
+def test_predictions_are_in_order_after_a_look_at_one_batch():
+    dataset, trained = Dataset(NDArrayIter(X, Y, 32)), model()
+    expected = trained.predict(X, batch_size=32, verbose=0)
+    assert dataset[3]
+    same(trained.predict(dataset, verbose=0), expected)
+    with pytest.raises(AttributeError):
+        dataset.workers = 2
+
+
+def test_short_fits_move_on_to_other_rows():
+    dataset, trained = Recording(NDArrayIter(X, np.arange(203), 8, True, seed=0)), model(203)
+    for _ in range(3):
+        trained.fit(dataset, steps_per_epoch=1, verbose=0)
+    assert len({tuple(rows) for rows in np.reshape(dataset.labels[8:], (3, 8))}) == 3
+
+
 def test_several_inputs_keep_their_form():
     (x,) = Dataset(NDArrayIter([X, Y], None, 4))[0]
     named, y = Dataset(NDArrayIter({"a": X, "b": Y}, {"y": Y}, 4))[0]
-    assert (type(x), len(x), list(named), y.shape) == (tuple, 2, ["a", "b"], (4,))
+    assert (type(x), len(x), list(named), list(y)) == (tuple, 2, ["a", "b"], ["y"])
 
 
 def test_what_keras_cannot_run_exactly_is_refused():

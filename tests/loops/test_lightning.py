@@ -97,6 +97,27 @@ def test_resuming_from_any_checkpoint_matches_an_unbroken_run(door, tmp_path):
         assert torch.equal(resumed.layer.weight, unbroken.layer.weight)
 
 
+@pytest.mark.parametrize("size", [5, 20])
+def test_another_batch_size_is_exact_from_an_epochs_end_and_warns_from_its_middle(size, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    middle = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    fitter = trainer(
+        callbacks=[middle, ModelCheckpoint(tmp_path, "end")],
+        max_epochs=1,
+        enable_checkpointing=True,
+    )
+    fitter.fit(Model(), DOORS["pad"](seed=0))
+
+    def make():
+        return NDArrayIter(X, np.arange(50), size, True, seed=0, backend="torch")
+
+    trainer().fit(model := Model(), make(), ckpt_path=tmp_path / "end.ckpt")
+    assert model.steps == [step for step in steps_of(make()) if step[0]]
+    with pytest.warns(UserWarning, match="skip rows"):
+        trainer().fit(Model(), make(), ckpt_path=tmp_path / "step=2.ckpt")
+
+
 def test_lightning_counts_once_so_roll_over_loses_a_batch_of_its_longer_epochs():
     def make():
         return NDArrayIter(X, np.arange(50), 20, False, "roll_over", backend="torch")

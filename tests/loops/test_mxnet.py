@@ -217,6 +217,14 @@ def test_our_own_arguments_work_and_backend_is_refused():
             NDArrayIter(X, **options)
 
 
+def test_a_subclass_can_override_the_getters():
+    class Negated(NDArrayIter):
+        def getdata(self):
+            return [-array for array in super().getdata()]
+
+    assert [dense(batch.data[0]).tolist() for batch in Negated([1, 2])] == [[-1], [-2]]
+
+
 def test_the_plain_iterator_takes_mxnet_arrays():
     matrix = scipy.sparse.csr_matrix(X.astype("f4"))
     batch = ndbatch.NDArrayIter(mx.nd.sparse.csr_matrix(matrix), mx.nd.array(Y), 9, True).next()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter
-from tests.support import TAILS, same
+from tests.support import TAILS, same, values
 
 
 def parts_of(count, *arguments, door=NDArrayIter, **options):
@@ -136,3 +136,11 @@ def test_auto_is_one_part_without_a_group_unless_a_launcher_says_otherwise(monke
     assert "epoch=0" in repr(it) and (it.batch_size, it.num_data) == (1, 4)
     with pytest.raises(RuntimeError, match=r"WORLD_SIZE is 2.*init_process_group"):
         len(it)
+
+
+def test_auto_notices_a_group_that_starts_after_a_look_at_the_iterator(monkeypatch):
+    fresh, looked_at, loaded = (NDArrayIter(np.arange(8), num_parts="auto") for _ in range(3))
+    assert len(fresh) == 8 and next(iter(looked_at)) and loaded.next() and loaded.next()
+    monkeypatch.setattr("ndbatch.parts.group_parts", lambda: (2, 1))
+    assert values(fresh) == values(looked_at) == [[1], [3], [5], [7]]
+    assert values(loaded) == [[3], [5], [7]]

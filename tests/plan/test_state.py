@@ -203,7 +203,7 @@ def refused(it, state, message):
         ({"data": Ragged([[1]] * 11)}, "num_data=12, and this iterator has 11"),
         ({"shuffle": False}, "shuffle=True, and this iterator has False"),
         ({"shuffle": "chunks", "buckets": None}, "shuffle=True"),
-        ({"last_batch_handle": "keep"}, "last_batch_handle='pad'"),
+        ({"last_batch_handle": "discard"}, "last_batch_handle='pad'"),
         ({"rows": slice(None, None, -1)}, "other rows"),
         ({"buckets": [2, 8]}, "other buckets"),
         ({"data": Ragged([[1]] * 12)}, "other buckets or row lengths"),
@@ -227,7 +227,9 @@ def test_fingerprints_go_by_value(stored):
     assert state(rows=[0, 1, 2, 3, 4, 5]) == state() and state(rows=[1, 3]) == state(
         rows=slice(1, 4, 2)
     )
-    assert state(weights=np.ones(6, "f4"), shuffle=True) == state(weights=[1] * 6)
+    assert state(weights=np.ones(6, "f4"), shuffle=True) == state(
+        weights=[2, 2, 2, 2, 2, 2 + 1e-15]
+    )
     refused(NDArrayIter(np.arange(6), rows=[0, 1, 4]), state(rows=[0, 1, 3]), "other rows")
     refused(NDArrayIter(np.arange(6), weights=range(6)), state(weights=[1] * 6), "other weights")
     its = [
@@ -249,7 +251,7 @@ GOOD = loaded(1)[0].state_dict()
 @pytest.mark.parametrize("key", GOOD)
 def test_a_malformed_state_is_refused(key):
     states = [{name: value for name, value in GOOD.items() if name != key}]
-    states += [{**GOOD, key: junk} for junk in (-1, 1.5, "x", [0, 0], {}, np.arange(2))]
+    states += [{**GOOD, key: junk} for junk in (-1, 1.5, "x", [0, 0], {}, np.arange(3))]
     if key in ("format", "num_data", "carried", "position", "batches"):
         states.append({**GOOD, key: 50})
     for state in states:
@@ -259,3 +261,20 @@ def test_a_malformed_state_is_refused(key):
 def test_a_newer_format_and_what_is_no_state_are_refused():
     refused(loaded(0)[1], {"format": 2}, "format 2.*Upgrade ndbatch")
     refused(loaded(0)[1], [GOOD], "The state is a list")
+
+
+def test_a_state_loads_under_another_tail_unless_it_carries_rows():
+    old, _ = loaded(1, "keep")
+    new = NDArrayIter(np.arange(10), None, 4, True, "pad")
+    new.load_state_dict({**old.state_dict(), "position": np.int64(3)})
+    assert real(new) == real(old)
+    new.reset()
+    refused(new, loaded(3, "roll_over")[0].state_dict(), "last_batch_handle='roll_over'")
+
+
+def test_set_epoch_does_not_replay_an_epoch_of_which_only_a_tail_was_left():
+    old, new = (NDArrayIter(np.arange(10), None, size, False, "roll_over") for size in (2, 5))
+    assert real(old.next() for _ in range(3)) == list(range(6))
+    new.load_state_dict(old.state_dict())
+    new.set_epoch(0)
+    assert real([new.next()]) == [6, 7, 8, 9, 0]

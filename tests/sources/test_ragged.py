@@ -178,12 +178,13 @@ def test_bad_arguments_are_refused(options, message):
         (([[2**60 + 1], [0.5]],), "would round"),
         (([np.ones(1, "u1")], -1), "pad_value=-1 cannot be held"),
         (([[1]], np.nan), "pad_value=nan cannot be held"),
+        (([[2**63 + 1, 1]],), "would round"),
         (([[1]], 0.5), "pad_value=0.5 cannot be held"),
         (([[1]], None), "pad_value=None is not a number"),
     ],
 )
 def test_bad_sequences_are_refused(arguments, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, OverflowError), match=message):
         Ragged(*arguments)
 
 

@@ -123,6 +123,57 @@ def test_what_cannot_reach_a_new_interpreter_is_an_error_with_a_remedy(run):
     assert run(code, "after-jax") == ["True", "0"]
 
 
+def test_forked_workers_share_no_position_and_no_lock_of_an_hdf5_file(run):
+    code = """
+        log = h5py.File("log.h5", "w")
+        log["x"] = np.arange(9)
+        loader = DataLoader(list(range(80)), 1, **options)
+        list(loader)
+        log.close()
+        h5py.File("log.h5", "a").close()
+        with h5py.File(open("log.h5", "rb")) as file:
+            try:
+                DataLoader(file["x"], 1, **options).next()
+            except TypeError as error:
+                print("thread_pool=True" in str(error))
+    """
+    assert run(code, "fork") == ["True"]
+
+
+@needs("jax")
+def test_new_interpreters_have_the_parents_settings_and_its_mapped_file(run):
+    code = """
+        jax.config.update("jax_enable_x64", True)
+        for name, value in (("a.npy", 2**40), ("b.npy", 0)):
+            np.save(name, [value])
+        mapped = np.load("a.npy", mmap_mode="r")
+        os.replace("b.npy", "a.npy")
+        dataset = ArrayDataset(mapped).transform(lambda n: jax.numpy.asarray(n))
+        print(DataLoader(dataset, 1, **options).next()[0] == 2**40)
+    """
+    assert run(code, "after-jax") == ["True"]
+
+
+@pytest.mark.parametrize("kind", ["fork", "threads"])
+def test_abandoned_batches_are_not_made_and_a_signal_handler_can_close(run, kind):
+    code = """
+        def sample(n):
+            open(f"made-{loader.epoch}-{n}", "w").close()
+            time.sleep(0.3 if n < 9 else 1000)
+            return n
+        loader = DataLoader(ArrayDataset(range(10)).transform(sample), 1, prefetch=8, **options)
+        next(iter(loader)), next(iter(loader))
+        print(len([name for name in os.listdir() if name.endswith("-7")]))
+        signal.signal(signal.SIGALRM, lambda *_: loader.close())
+        signal.alarm(1)
+        try:
+            list(loader)
+        except Exception as error:
+            print("executing" in str(error), len(workers()))
+    """
+    assert run(code, kind) == ["0", "False", "0"]
+
+
 def test_workers_are_kept_across_epochs(workers):
     dataset = ArrayDataset(range(8)).transform(lambda _: threading.get_native_id())
     with DataLoader(dataset, 1, **workers) as loader:
@@ -183,6 +234,7 @@ def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
         kept = list(loader)
         print([batch[0, -1] for batch in kept] == loader.idx.tolist(), held()[1] - before[1] < 40)
         del loader
+        DataLoader(range(10**6), 10**5, **options).next()  # Its tasks would fill a pipe.
         after = held()
         print(before[0], after[:3] == before[:3], not any(str(os.getpid()) in n for n in after[3]))
     """

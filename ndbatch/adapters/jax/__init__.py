@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -167,8 +168,14 @@ class JaxAdapter(Adapter):
             shapes = tuple(array.shape for array in arrays)
             if shapes in self._compiled or len(self._compiled) < _MOST_COMPILED:
                 self._compiled.add(shapes)
-                return _identity(shardings)(*arrays)
-        placed: Iterable[Any] = jax.device_put(tuple(arrays), shardings)
+                # A transfer guard or a mesh may forbid this. Without jit it does nothing, and
+                # inside a trace it gives tracers, which would outlive that.
+                with suppress(RuntimeError, ValueError):
+                    copies = _identity(shardings)(*arrays)
+                    if not isinstance(copies[0], np.ndarray | jax.core.Tracer):
+                        return copies
+        with jax.ensure_compile_time_eval():
+            placed: Iterable[Any] = jax.device_put(tuple(arrays), shardings)
         return placed
 
     def _joined(self, array: Array, axis: int) -> jax.Array:

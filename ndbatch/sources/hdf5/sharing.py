@@ -11,17 +11,20 @@ import h5py
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, absolute
 
 
-def ready_for_fork() -> bool:
-    """Say whether a forked child could read the open files, and see that it would write none."""
+def ready_for_fork() -> list[int] | None:
+    """Return the descriptors of the open files, or None if a forked child could not read them."""
+    descriptors = []
     with H5PY_LOCK:
         kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
         files = {h5py.h5i.get_file_id(item) for item in h5py.h5f.get_obj_ids(types=kinds)}
         for file in map(h5py.File, files):
-            if file.driver == "stdio":  # It seeks, and all children would share one position.
-                return False
+            if file.driver not in ("sec2", "core"):  # Others seek, and children share a position.
+                return None
             if file.mode != "r":
                 file.flush()  # A child that evicts unwritten data from a cache would write it.
-    return True
+            if file.driver == "sec2":
+                descriptors.append(file.id.get_vfd_handle())
+    return descriptors
 
 
 def reduce(value: Any) -> Any:
