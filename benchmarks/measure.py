@@ -42,7 +42,9 @@ def measure(work: Race, scale: int) -> dict[str, Any]:
         with work.build(num_workers=0) as it:
             alone = whole(lambda: it)()
         with work.build() as it:
-            result["waits"] = race.waiting_share(it.repeat(), alone / len(it), max(3, 2 * alone))
+            result["waits"] = race.waiting_share(
+                it.repeat(), alone / len(it), min(max(3, 2 * alone), 12)
+            )
     if work.path and scale == 1:
         times = []
         for runner in (whole(work.build), work.reference):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import mxnet as mx
 import numpy as np
-import scipy.sparse
 
 from benchmarks.peers import tuned_h5py
 from benchmarks.race import sampled
@@ -13,19 +12,14 @@ from benchmarks.race import sampled
 
 def main():
     path, size, cache_bytes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    if path.suffix == ".h5":
-        source = tuned_h5py(path, cache_bytes)["x"]
-    elif path.suffix == ".npz":
-        source = mx.nd.sparse.csr_matrix(scipy.sparse.load_npz(path))
-    else:
-        source = np.load(path)
+    source = tuned_h5py(path, cache_bytes)["x"] if path.suffix == ".h5" else np.load(path)
     it = mx.io.NDArrayIter(source, None, size, True, "discard")
 
     def epoch():
         it.reset()
         return (batch.data[0].wait_to_read() for batch in it)
 
-    run = sampled(epoch, it.num_data // size)
+    run = sampled(epoch, it.num_data // size, on_disk=path.suffix == ".h5")
     mx.nd.waitall()
     print("ready", flush=True)
     for _ in sys.stdin:

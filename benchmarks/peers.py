@@ -27,6 +27,7 @@ class Indexed:
 
     rows: int
     read: Callable[[Any], Any]
+    on_disk: bool = False
 
     def __len__(self) -> int:
         return self.rows
@@ -54,7 +55,9 @@ def torch_usual(dataset: Any, size: int, **options: Any) -> Runner:
     from torch.utils import data
 
     loader = data.DataLoader(dataset, size, shuffle=True, **options)
-    return sampled(lambda: loader, len(loader), loader.num_workers or 1)
+    return sampled(
+        lambda: loader, len(loader), loader.num_workers or 1, getattr(dataset, "on_disk", False)
+    )
 
 
 def torch_expert(dataset: Indexed, size: int, workers: int = 0) -> Runner:
@@ -63,7 +66,7 @@ def torch_expert(dataset: Indexed, size: int, workers: int = 0) -> Runner:
 
     batches = data.BatchSampler(data.RandomSampler(dataset), size, drop_last=False)
     loader = data.DataLoader(dataset, None, sampler=batches, num_workers=workers)
-    return sampled(lambda: loader, len(loader), workers or 1)
+    return sampled(lambda: loader, len(loader), workers or 1, dataset.on_disk)
 
 
 def grain(dataset: Indexed, size: int, threads: int = 0) -> Runner:
@@ -76,11 +79,11 @@ def grain(dataset: Indexed, size: int, threads: int = 0) -> Runner:
         rows = grain.MapDataset.range(len(dataset)).shuffle(next(seeds)).batch(size)
         return rows.map(dataset.read).to_iter_dataset(options)
 
-    return sampled(epoch, -(-len(dataset) // size), threads or 1)
+    return sampled(epoch, -(-len(dataset) // size), threads or 1, dataset.on_disk)
 
 
 def mxnet(stack: ExitStack, path: Path, size: int, cache_bytes: int = 0) -> dict[str, Runner]:
-    """MXNet's NDArrayIter over a .npy, .npz or .h5 file, in its own venv, if it has one."""
+    """MXNet's NDArrayIter over a .npy or .h5 file, in its own venv, if it has one."""
     if not MXNET_PYTHON.exists():
         return {}
     command = [MXNET_PYTHON, "-W", "ignore", "-m", "benchmarks.mxnet_peer", path, size, cache_bytes]

@@ -15,10 +15,11 @@ Epochs = Callable[[], Iterable[object]]
 #: Runs an epoch, or enough of one, and returns the seconds that a whole one takes.
 Runner = Callable[[], float]
 
-_SAMPLE_SECONDS = 1.0
+_SAMPLE_SECONDS = 0.5
+_SLOW_SECONDS = 3.0
 # A runner leaves the race once it has had this long, so the slow ones run fewer rounds.
-_PEER_SECONDS = 4.0
-_REFERENCE_SECONDS = 15.0
+_PEER_SECONDS = 2.0
+_REFERENCE_SECONDS = 6.0
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,11 @@ def whole(epoch: Epochs) -> Runner:
     return run
 
 
-def sampled(epoch: Epochs, batches: int, workers: int = 1) -> Runner:
-    """Time an epoch's start and about a second more, and scale only the latter up."""
+def sampled(epoch: Epochs, batches: int, workers: int = 1, on_disk: bool = False) -> Runner:
+    """Time an epoch's start and half a second more, and scale only the latter up.
+
+    On disk, first batches that take seconds are all reading, and are sample enough.
+    """
 
     def run() -> float:
         start = opened = now = time.perf_counter()
@@ -74,6 +78,8 @@ def sampled(epoch: Epochs, batches: int, workers: int = 1) -> Runner:
             now = time.perf_counter()
             if count == workers:
                 opened = now
+                if on_disk and now - start > _SLOW_SECONDS:
+                    return (now - start) * batches / workers
             elif not count % workers and now - opened > _SAMPLE_SECONDS:
                 return opened - start + (now - opened) * (batches - workers) / (count - workers)
         return now - start

@@ -40,6 +40,9 @@ class _MxnetAdapter(Adapter):
             )
         return native(dtype)
 
+    def sharing(self, dtype: DType) -> None:
+        return None
+
     def deliver(
         self,
         pieces: list[Any],

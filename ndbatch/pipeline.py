@@ -5,7 +5,7 @@ In order: padding, `dense`, `dtype`, `transform`, the backend's dtypes, cutting,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import scipy.sparse
 
 from ndbatch.adapters import NARROWED, Adapter, Form
 from ndbatch.arrays import Column, DType, Rows, scipy_holds, unmasked
-from ndbatch.batch import DataBatch, DataDesc, Schema
+from ndbatch.batch import DataBatch, DataDesc, Schema, assemble
 from ndbatch.casting import cast, same_dtype
 from ndbatch.cutting import cut
 from ndbatch.fields import Field
@@ -81,8 +81,31 @@ class Pipeline:
 
     @property
     def idle(self) -> bool:
-        """Whether `prepare` would return a batch's columns as they are."""
-        return self.transform is None and not (self._converted or any(self._axes) or self._ragged)
+        """Whether a batch is its rows as they are read, after one call of the backend."""
+        if self.transform is not None or self._converted or any(self._axes) or self._ragged:
+            return False
+        return all(self._adapter.sharing(f.dtype) and not f.sparse for f in self.fields)
+
+    def singly(
+        self, takes: list[Callable[[Rows], Column]], rows: Rows, epoch: Epoch, block: range
+    ) -> Iterator[list[DataBatch]]:
+        """Yield the batches of an idle pipeline, each gathered only when it is asked for.
+
+        A large gather evicts the interpreter from the cache, and each call made between two of
+        them then costs about a microsecond. So the batches are made beforehand, and filled in.
+        """
+        share, size = self._adapter.sharing(rows.dtype), self._plan.batch_size
+        assert self._schema is not None and share is not None
+        pad = epoch.end - epoch.real_rows if block.stop == epoch.batches else 0
+        blanks = assemble([block] * len(takes), (self._schema, rows, {}, size, share), pad)[::-1]
+        data, labels = takes[: self._schema.data_count], takes[self._schema.data_count :]
+        for start in range(0, len(rows), size):
+            batch, own = blanks.pop(), rows[start : start + size]
+            for place, take in enumerate(data):
+                batch.data[place] = share(take(own))
+            for place, take in enumerate(labels):
+                batch.label[place] = share(take(own))
+            yield [batch]
 
     def prepare(
         self, rows: Rows, columns: list[Column], epoch: Epoch, block: range, widest: bool = False

@@ -98,8 +98,8 @@ class Reader:
                 start, before = span.stop, [span]
                 if start < epoch.end and not self._read_bound:
                     coming = crew.call(partial(following, start, budget.span_batches, before))
-                if self._singly and span.immediate:
-                    yield from span.unchanged(self.pipeline)
+                if self._singly and (batches := span.singly(self.pipeline)):
+                    yield from batches
                 elif budget.lone_span_batches == budget.span_batches:
                     yield from self._blocks(crew, span)
                 else:

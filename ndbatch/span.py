@@ -81,25 +81,13 @@ class Span:
             columns = list(map(join, self._head.columns, columns))
         return rows, columns
 
-    @property
-    def immediate(self) -> bool:
-        """Whether any batch can be taken at once, by its rows alone."""
-        by_position = any(flag for _, flag in self._takes)
-        return not (self._jobs.count or self._head or by_position or self.epoch.evened)
-
-    def unchanged(self, pipeline: Pipeline) -> Iterator[list[DataBatch]]:
-        """Yield an immediate span's batches singly, for a pipeline that has nothing to do.
-
-        A large gather evicts the interpreter from the cache, and each call made between two of
-        them then costs about a microsecond. This is `prepare` and `deliver` with the fewest.
-        """
-        takes, epoch = [take for take, _ in self._takes], self.epoch
-        size, deliver = epoch.plan.batch_size, pipeline.deliver
-        for place, batch in enumerate(self.batches):
-            rows, pieces = self._rows[place * size : place * size + size], []
-            for take in takes:
-                pieces.append((take(rows),))
-            yield deliver(pieces, rows, epoch, range(batch, batch + 1))
+    def singly(self, pipeline: Pipeline) -> Iterator[list[DataBatch]] | None:
+        """Return `pipeline.singly` for the span, if any batch can be taken by its rows alone."""
+        takes, epoch = [take for take, by_position in self._takes if not by_position], self.epoch
+        whole = not self._head and self.stop == epoch.start_of(self.batches.stop)
+        if self._jobs.count or len(takes) < len(self._takes) or epoch.evened or not whole:
+            return None
+        return pipeline.singly(takes, self._rows, epoch, self.batches)
 
     def finish(self) -> Head | None:
         """Wait for all the reads, and return the next span's head."""

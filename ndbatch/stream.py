@@ -68,6 +68,7 @@ class _Pass(Generic[B]):
             try:
                 if self.feed is None or self._pid != os.getpid():  # A fork has no threads.
                     self.feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
+                del self._block[:-1]  # Their memory is in the cache, and so is best used again.
                 self._block = next(self.feed)
             except BaseException:
                 self.pause()

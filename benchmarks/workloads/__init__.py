@@ -20,7 +20,8 @@ WORKLOADS = {
     "csr": memory.csr,
     "ragged": memory.ragged,
     "array-dataset": memory.array_dataset,
-    "jpeg": memory.jpeg,
+    "jpeg": partial(memory.jpeg, "JPEG, processes", False),
+    "jpeg-threads": partial(memory.jpeg, "JPEG, threads", True),
     "hdf5-contiguous": partial(hdf5.dense, "HDF5 table", data.table, {}, 256, 50),
     "hdf5-gzip": partial(hdf5.dense, "gzip table", data.table, _TABLE, 256, 40),
     "hdf5-chunks": partial(

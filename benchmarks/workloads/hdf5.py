@@ -41,10 +41,10 @@ def _libraries(
 ) -> dict[str, Runner]:
     """torch has a worker for each core, and Grain none, since its threads share h5py's lock."""
     rows = source.shape[0]
-    by_batch = Indexed(rows, partial(read, source))
+    by_batch = Indexed(rows, partial(read, source), on_disk=True)
     libraries = {EXPERT: peers.torch_expert(by_batch, size, _WORKERS)}
     if at.scale == 1:  # The others take up to minutes a batch at ten times the size.
-        by_row = Indexed(rows, source.__getitem__)
+        by_row = Indexed(rows, source.__getitem__, on_disk=True)
         libraries[TORCH] = peers.torch_usual(by_row, size, num_workers=_WORKERS, **usual)
         libraries[GRAIN] = peers.grain(by_batch, size)
     return libraries
@@ -79,7 +79,9 @@ def dense(
         name, shuffle = "h5py" + ", row by row" * (reference is row_by_row), True
         batches = -(-rows // size)
         runner = sampled(
-            lambda: map(partial(reference, dataset), peers.shuffled(rows, size)), batches
+            lambda: map(partial(reference, dataset), peers.shuffled(rows, size)),
+            batches,
+            on_disk=True,
         )
         libraries = _libraries(dataset, reference, size, at)
         if at.scale == 1:

@@ -90,12 +90,11 @@ def csr(at: Setting) -> Race:
     matrix, size = data.sparse(100_000 * at.scale, 100), 256
     rows = matrix.shape[0]
     dataset = Indexed(rows, matrix.__getitem__)
-    scipy.sparse.save_npz(at.folder / "x.npz", matrix, compressed=False)
+    # MXNet cannot hold a matrix of over 2 ** 31 cells, however sparse.
     libraries = {
         TORCH: peers.torch_usual(dataset, size, collate_fn=scipy.sparse.vstack),
         EXPERT: peers.torch_expert(dataset, size),
         GRAIN: peers.grain(dataset, size),
-        **peers.mxnet(at.stack, at.folder / "x.npz", size),
     }
     reference = whole(lambda: map(matrix.__getitem__, peers.shuffled(rows, size)))
     limit = ("memcpy", partial(memcpy_seconds, 8 * matrix.nnz))
@@ -137,7 +136,7 @@ def array_dataset(at: Setting) -> Race:
     return Race("`ArrayDataset`", len(x), build, "torch", reference, 20, libraries, 9, limit=limit)
 
 
-def jpeg(at: Setting) -> Race:
+def jpeg(work: str, threads: bool, at: Setting) -> Race:
     from PIL import Image
 
     files, size = data.jpegs(2048) * at.scale, 64
@@ -147,7 +146,9 @@ def jpeg(at: Setting) -> Race:
 
     def build(num_workers: int = 2) -> DataLoader:
         dataset = ArrayDataset(files).transform(decoded)
-        return DataLoader(dataset, size, True, num_workers=num_workers, backend="torch")
+        return DataLoader(
+            dataset, size, True, num_workers=num_workers, thread_pool=threads, backend="torch"
+        )
 
     import torch
 
@@ -159,4 +160,4 @@ def jpeg(at: Setting) -> Race:
     reference()
     batches = Indexed(len(files), lambda numbers: np.stack([samples[n] for n in numbers]))
     libraries = {GRAIN: peers.grain(batches, size, threads=2)}
-    return Race("JPEG", len(files), build, "torch", reference, 1, libraries, 11, waits=True)
+    return Race(work, len(files), build, "torch", reference, 1, libraries, 11, waits=True)

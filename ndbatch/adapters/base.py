@@ -41,6 +41,10 @@ class Adapter:
         """Return the dtype in which values of `dtype` are delivered, or raise TypeError."""
         return dtype
 
+    def sharing(self, dtype: DType) -> Callable[[Array], Any] | None:
+        """Return the one call that delivers a new array of `dtype`, if that is all it takes."""
+        return np.asarray
+
     def accept(self, forms: Sequence[Form]) -> None:
         """Prepare for these inputs, or raise if they cannot be delivered."""
 

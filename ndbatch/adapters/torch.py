@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -33,6 +33,10 @@ class TorchAdapter(Adapter):
             )
         return held
 
+    def sharing(self, dtype: DType) -> Callable[[Array], Any] | None:
+        shared = self._device.type == "cpu" and not self._pins and dtype.isbuiltin == 1
+        return torch.from_numpy if shared else None
+
     def deliver(
         self,
         pieces: list[Any],
@@ -55,8 +59,7 @@ class TorchAdapter(Adapter):
             return [_moved(self._device, tensor, self._pins) for tensor in arrays]
         if not isinstance(first, np.ndarray):
             return [_sparse(self._device, matrix) for matrix in arrays]
-        shared = self._device.type == "cpu" and not self._pins
-        if shared and first.dtype.isbuiltin == 1 and plain(first) is first:
+        if self.sharing(first.dtype) and plain(first) is first:
             # Not views of one tensor: those share a version counter, and are saved whole.
             return list(map(torch.from_numpy, arrays))
         return [_dense(self._device, array, self._pins) for array in arrays]

@@ -83,7 +83,9 @@ def _end_to_end(rows: list[Array], pad_value: Any) -> Array:
                 f"sequences[{number}] has shape {row.shape}, and an earlier one {full[0].shape}. "
                 "Only the first axis may differ; for more, use a DataLoader with batchify.Pad."
             )
-    values = joined("sequences", full)
+    # With room after the last row for it to be read at any batch's width.
+    room = np.zeros((max(map(len, full)), *full[0].shape[1:]), full[0].dtype)
+    values = joined("sequences", [*full, room])
     return values.astype(native(values.dtype), order="C", copy=False)
 
 
@@ -127,29 +129,43 @@ class RaggedRows:
         rows = self.copy(widest) if self.starts.max() + widest > len(self.values) else self
         word = np.dtype(f"u{math.gcd(dtype.itemsize, 8)}")
         step = math.prod(trailing) * dtype.itemsize // word.itemsize
-        windows = _windows(rows.values.reshape(-1).view(word), widest * step)
+        line = rows.values.reshape(-1).view(word)
         ones_then_zeros = np.zeros(2 * widest * step, word)
         ones_then_zeros[: widest * step] = np.iinfo(word).max
-        masks = _windows(ones_then_zeros, widest * step)
         starts, spare = rows.starts * step, (widest - rows.lengths) * step
+        cells = widest * math.prod(trailing)
         pad_words = self.pad_value.reshape(1).view(word)
-        padding = np.resize(pad_words, widest * step) if pad_words.any() else None
+        padding = (
+            np.tile(pad_words, cells * min(batch_size, len(starts))) if pad_words.any() else None
+        )
+        runs = {
+            width: _runs(width * step, line, ones_then_zeros)
+            for width in set(widths)
+            if width * step
+        }
         batches = []
         for first, width in zip(firsts, widths, strict=True):
-            part, size = slice(first, first + batch_size), width * step
-            words = windows[starts[part], :size]
+            if width not in runs:  # numpy has no element of no bytes.
+                batches.append(
+                    np.empty((min(batch_size, len(starts) - first), width, *trailing), dtype)
+                )
+                continue
+            values, masks = runs[width]
+            taken = values[starts[first : first + batch_size]]
+            words = np.frombuffer(taken, word)
             if padding is not None:
-                words ^= padding[:size]
-            words &= masks[spare[part], :size]
+                words ^= padding[: len(words)]
+            words &= np.frombuffer(masks[spare[first : first + batch_size]], word)
             if padding is not None:
-                words ^= padding[:size]
-            batches.append(np.ndarray((len(words), width, *trailing), dtype, words))
+                words ^= padding[: len(words)]
+            batches.append(np.ndarray((len(taken), width, *trailing), dtype, taken))
         return batches
 
 
-def _windows(line: Array, length: int) -> Array:
-    """Return a view whose row `i` is `line[i : i + length]`."""
-    return np.ndarray((len(line) - length + 1, length), line.dtype, line, 0, 2 * line.strides)
+def _runs(length: int, *lines: Array) -> list[Array]:
+    """Return views in which element `i` is `line[i : i + length]`, and so is copied as one."""
+    run = np.dtype((np.void, length * lines[0].itemsize))
+    return [np.ndarray(len(line) - length + 1, run, line, 0, line.strides) for line in lines]
 
 
 class RaggedSource(DirectSource):

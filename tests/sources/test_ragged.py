@@ -79,6 +79,11 @@ def test_any_numbers_and_more_axes_are_padded_with_the_value(dtype, trailing):
     assert batch.data[0].dtype == np.dtype(dtype).newbyteorder("=")
 
 
+def test_a_batch_of_empty_rows_among_others_has_no_width():
+    batches = NDArrayIter(Ragged([[], [], [1], [2, 3], []], 7), None, 2, False, "keep")
+    assert [batch.data[0].tolist() for batch in batches] == [[[], []], [[1, 7], [2, 3]], [[]]]
+
+
 def test_casts_and_the_transform_get_padded_batches():
     def doubled(arrays, rng):
         return {"data": 2 * arrays["data"]}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,10 +18,10 @@ from ndbatch.adapters.jax.shardings import check_split, divides, global_shape, m
 from ndbatch.arrays import Array, Column, DType, Rows, is_number, native
 from ndbatch.batch import DataBatch, Schema, assemble
 
-# Up to this size a compiled identity moves a batch several times as fast as `device_put`.
-_SMALL_BYTES = 2**20
-# But it is compiled for each shape, and padded batches can have very many.
+# A compiled identity moves a batch several times as fast as `device_put`. But it is compiled for
+# each shape, and padded batches can have very many.
 _MOST_COMPILED = 16
+_UNPLACED = (np.ndarray, jax.core.Tracer)
 _INT32_MAX = 2**31 - 1
 
 
@@ -51,7 +51,10 @@ class JaxAdapter(Adapter):
         # Settled now, so that the descriptors stay true if the setting is changed for a while.
         self._index_dtype = np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
         self._stored: list[int] = []
-        self._compiled: set[tuple[tuple[int, ...], ...]] = set()
+        self._sparse = False
+        # Whether the user reads `index` and `mask`, which cost as much to place as small data does.
+        self._accounts = self.joins_parts
+        self._compiled: dict[tuple[tuple[int, ...], ...], Callable[..., list[Any]]] = {}
         # The shapes and sparseness that `convert` last accepted.
         self._form: list[tuple[tuple[int, ...], bool]] = []
 
@@ -66,8 +69,12 @@ class JaxAdapter(Adapter):
             return np.dtype(f"{held.kind}{held.itemsize // 2}")
         return held
 
+    def sharing(self, dtype: DType) -> None:
+        return None
+
     def accept(self, forms: Sequence[Form]) -> None:
         self._stored = [form.stored_bound() if form.stored_bound else 1 for form in forms]
+        self._sparse = any(form.sparse for form in forms)
         for form in forms:
             if form.sparse and self._index_dtype == np.int32 and form.shape[1] > _INT32_MAX:
                 raise _too_wide(f"{form.title} has {form.shape[1]} columns")
@@ -118,17 +125,32 @@ class JaxAdapter(Adapter):
         batch_size: int,
         pad: int,
     ) -> list[DataBatch]:
+        self._check_setting()
         lengths = {name: each.astype(self._index_dtype) for name, each in lengths.items()}
-        origin = (schema, rows.astype(self._index_dtype), lengths, batch_size, np.asarray)
+        rows = rows.astype(self._index_dtype)
+        batches = assemble(pieces, (schema, rows, lengths, batch_size, self._asked_for), pad)
         axes = [(layout or "N").index("N") for layout in schema.layouts]
-        batches, inputs = assemble(pieces, origin, pad), len(axes)
-        axes += [0] * (2 + len(lengths))
-        for batch in batches:
-            placed = self._placed([*batch, batch.index, batch.mask, *batch.lengths.values()], axes)
-            batch.data, batch.label = placed[: len(batch.data)], placed[len(batch.data) : inputs]
+        data, inputs = schema.data_count, len(axes)
+        if not self._accounts:
+            for batch in batches:
+                placed = self._placed(batch.data + batch.label, axes)
+                batch.data, batch.label = placed[:data], placed[data:]
+            return batches
+        by_row = [rows, np.arange(len(rows)) < len(rows) - pad, *lengths.values()]
+        axes += [0] * len(by_row)
+        for start, batch in zip(itertools.count(0, batch_size), batches):
+            own = [array[start : start + batch_size] for array in by_row]
+            placed = self._placed(batch.data + batch.label + own, axes)
+            batch.data, batch.label = placed[:data], placed[data:inputs]
             batch.index, batch.mask, *rest = placed[inputs:]
-            batch.lengths = dict(zip(lengths, rest, strict=True))
+            batch.lengths = dict(zip(lengths, rest, strict=True)) if rest else {}
         return batches
+
+    def _asked_for(self, array: Array) -> Any:
+        """Place an `index`, a `mask` or `lengths`. From now on they go along with the data."""
+        self._accounts = True
+        self._check_setting()
+        return self._put([array], [0])[0]
 
     def convert(self, columns: list[Column]) -> Sequence[Any]:
         form = [(column.shape, not isinstance(column, np.ndarray)) for column in columns]
@@ -141,42 +163,55 @@ class JaxAdapter(Adapter):
                 )
             self.accept([Form("An array", shape, 0, sparse, None) for shape, sparse in form])
             self._form = form
+        self._check_setting()
         return self._placed(columns, [0] * len(columns)) if columns else []
 
-    def _placed(self, columns: list[Column], axes: list[int]) -> list[Any]:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_compiled": {}}
+
+    def _check_setting(self) -> None:
         if self._index_dtype == np.int64 and jax.dtypes.canonicalize_dtype(np.int64) != np.int64:
             raise RuntimeError(
                 "The iterator was built with jax_enable_x64 on, and it is now off, so JAX would "
                 "wrap its integers. Use the iterator under the setting that it was built with."
             )
+
+    def _placed(self, columns: list[Column], axes: list[int]) -> list[Any]:
         if self.joins_parts:
             return list(map(self._joined, columns, axes))
+        if not self._sparse:
+            return self._put(columns, axes)
         arrays: list[Array] = []
-        shardings: list[Sharding | None] = []
-        for place, (column, axis) in enumerate(zip(columns, axes, strict=True)):
-            parts = [column] if isinstance(column, np.ndarray) else self._padded(column, place)
-            arrays += parts
-            shardings += [moved(self._sharding, part.ndim, axis) for part in parts]
-        placed = iter(self._put(arrays, tuple(shardings)))
+        for place, column in enumerate(columns):
+            arrays += [column] if isinstance(column, np.ndarray) else self._padded(column, place)
+        placed = iter(self._put(arrays, [0] * len(arrays)))  # They are on one device.
         return [
             next(placed) if isinstance(column, np.ndarray) else _bcsr(placed, column.shape)
             for column in columns
         ]
 
-    def _put(self, arrays: list[Array], shardings: tuple[Sharding | None, ...]) -> Iterable[Any]:
-        if sum(array.nbytes for array in arrays) <= _SMALL_BYTES:
-            shapes = tuple(array.shape for array in arrays)
-            if shapes in self._compiled or len(self._compiled) < _MOST_COMPILED:
-                self._compiled.add(shapes)
-                # A transfer guard or a mesh may forbid this. Without jit it does nothing, and
-                # inside a trace it gives tracers, which would outlive that.
-                with suppress(RuntimeError, ValueError):
-                    copies = _identity(shardings)(*arrays)
-                    if not isinstance(copies[0], np.ndarray | jax.core.Tracer):
-                        return copies
+    def _put(self, arrays: list[Array], axes: list[int]) -> list[Any]:
+        shapes = (*[array.shape for array in arrays], tuple(axes))
+        if (identity := self._compiled.get(shapes)) is None and len(
+            self._compiled
+        ) < _MOST_COMPILED:
+            identity = self._compiled[shapes] = _identity(self._shardings(arrays, axes))
+        if identity is not None:
+            # A transfer guard or a mesh may forbid this. Without jit it does nothing, and inside
+            # a trace it gives tracers, which would outlive that.
+            try:
+                copies = identity(*arrays)
+                if not isinstance(copies[0], _UNPLACED):
+                    return copies
+            except (RuntimeError, ValueError):
+                pass
         with jax.ensure_compile_time_eval():
-            placed: Iterable[Any] = jax.device_put(tuple(arrays), shardings)
-        return placed
+            return list(jax.device_put(tuple(arrays), self._shardings(arrays, axes)))
+
+    def _shardings(self, arrays: list[Array], axes: list[int]) -> tuple[Sharding | None, ...]:
+        return tuple(
+            moved(self._sharding, a.ndim, axis) for a, axis in zip(arrays, axes, strict=True)
+        )
 
     def _joined(self, array: Array, axis: int) -> jax.Array:
         if not array.ndim:
@@ -219,13 +254,15 @@ def _too_wide(fault: str) -> OverflowError:
 
 
 @cache
-def _identity(shardings: tuple[Sharding | None, ...]) -> Callable[..., Sequence[jax.Array]]:
-    def ndbatch_to_device(*arrays: jax.Array) -> Sequence[jax.Array]:
-        return arrays
+def _identity(shardings: tuple[Sharding | None, ...]) -> Callable[..., list[Any]]:
+    def ndbatch_to_device(*arrays: jax.Array) -> list[Any]:
+        return list(arrays)
 
-    if shardings[0] is None:
-        return jax.jit(ndbatch_to_device)
-    return jax.jit(ndbatch_to_device, in_shardings=shardings, out_shardings=shardings)
+    # What is donated is the device's copy of an argument, which then need not be copied again.
+    options: dict[str, Any] = {"donate_argnums": tuple(range(len(shardings)))}
+    if shardings[0] is not None:
+        options |= {"in_shardings": shardings, "out_shardings": list(shardings)}
+    return jax.jit(ndbatch_to_device, **options)
 
 
 def _bcsr(placed: Any, shape: tuple[int, int]) -> BCSR:
