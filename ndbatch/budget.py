@@ -19,6 +19,7 @@ _SPAN_ROWS = 2**16
 _ROW_NUMBER_BYTES = 8
 # Decoding threads may use this much scratch memory beside an eighth of the buffer.
 _SCRATCH_BYTES = 24 * 2**20
+_GATHERED_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,9 @@ def allocate(pipeline: Pipeline, plan: Plan, num_workers: int | None, buffer_byt
         )
         if paired <= 1.3 * lone:
             lone_batches = span_batches
+        # A few blocks are gathered ahead too, or a loop would wait for that much of the work.
+        if not ahead_bytes and batch_bytes <= _GATHERED_BYTES // 2:
+            ahead_bytes = _GATHERED_BYTES
     else:
         # The threads drain at the end of a span, so it should be long beside their work.
         blocks = max(

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import loky
@@ -85,8 +86,9 @@ class ProcessPool(Pool):
             except Stuck:
                 if not self._reclaim():  # Otherwise the time went on abandoned tasks.
                     raise
-        sent, trace = future.result()
-        value = pickling.load_result(slots.receive(self._lent.pop(future), sent))
+        del self._lent[future]
+        parts, trace = future.result()
+        value = pickling.load_result(parts)
         if trace is None:
             return value
         try:
@@ -115,7 +117,10 @@ class ProcessPool(Pool):
             if slot is None and (slot := slots.new_slot()) is not None:
                 self._slots.append(slot)
         sent = task and slots.send(slot, [memoryview(task)])
-        future: Future[Any] = self._executor.submit(inside.run, sent, slot)
+        future = Future[Any]()
+        self._executor.submit(inside.run, sent, slot).add_done_callback(
+            partial(_collect, future, slot)
+        )
         self._lent[future] = slot
         return future
 
@@ -130,6 +135,15 @@ class ProcessPool(Pool):
 
 class WorkerTraceback(Exception):
     """Where in a worker process an error was raised."""
+
+
+def _collect(future: Future[Any], slot: slots.Slot | None, done: Future[Any]) -> None:
+    """Copy a result out of its slot. It runs on loky's thread, so that the loop need not wait."""
+    try:
+        sent, trace = done.result()
+        future.set_result((slots.receive(slot, sent), trace))
+    except Exception as error:
+        future.set_exception(error)
 
 
 def _pickled(function: Callable[[Any], Any], reducer: pickling.Reducer) -> bytes:
