@@ -4,8 +4,8 @@ from ndbatch import batchify
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.batchify.containers import DataContainer, collate
 from ndbatch.data_loader import DataLoader
-from ndbatch.datasets import ArrayDataset, Dataset
 from ndbatch.ndarray_iter import NDArrayIter
+from ndbatch.samples.datasets import ArrayDataset, Dataset
 from ndbatch.sources import Ragged
 from ndbatch.sources.hdf5 import open_hdf5
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import operator
 import threading
@@ -86,6 +87,18 @@ def function(name: str, value: Any, form: str) -> Any:
     if not callable(value):
         raise TypeError(f"{name}={value!r} is not callable. Pass {form}.")
     return value
+
+
+def takes(name: str, function: Any, count: int, form: str) -> None:
+    """Refuse a function whose signature shows that it cannot take `count` arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError as error:
+        raise TypeError(
+            f"{name} is called as {form}, and cannot be: {error}. Change its arguments."
+        ) from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
 
 
 def seed(value: Any, needed: bool) -> int:

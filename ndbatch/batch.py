@@ -208,7 +208,9 @@ class DataBatch:
     def __getitem__(self, name: str) -> Any:
         names = self._schema.names
         if name not in names:
-            raise KeyError(f"The batch has no input named {name!r}. Use one of {list(names)}.")
+            raise KeyError(
+                f"The batch has no input named {name!r}. Use one of {list(names)}, or .data[0]."
+            )
         return (self.data + self.label)[names.index(name)]
 
     def __repr__(self) -> str:

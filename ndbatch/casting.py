@@ -85,7 +85,7 @@ def filler(argument: str, value: Any, dtype: DType | None) -> Array:
     return held
 
 
-def listed(title: str, values: Any) -> Array:
+def from_lists(title: str, values: Any) -> Array:
     """Return nested lists of numbers as an array, which must not round an integer."""
     array = np.asarray(values)
     if array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():

@@ -13,14 +13,14 @@ from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.arrays import Rows, native
 from ndbatch.batchify.functions import Stack, checked
-from ndbatch.datasets import plain_arrays
-from ndbatch.delivery import deliver
-from ndbatch.fields import open_fields
 from ndbatch.loader import Loader
 from ndbatch.plan import Plan, Sampled, Selection, weigh
-from ndbatch.reader import BUFFER_BYTES, Reading
-from ndbatch.sample_reader import ArrayReader, SampleReader, Workers
-from ndbatch.samples import Maker
+from ndbatch.samples.datasets import plain_arrays
+from ndbatch.samples.delivery import deliver
+from ndbatch.samples.maker import Maker
+from ndbatch.samples.reader import ArrayReader, SampleReader, Workers
+from ndbatch.spans.fields import open_fields
+from ndbatch.spans.reader import BUFFER_BYTES, Reading
 from ndbatch.stream import Batches
 
 _TAILS = ("keep", "discard", "rollover", "roll_over")
@@ -178,13 +178,21 @@ def _plan(
     batch_sampler: Any,
     weights: Any,
 ) -> Plan:
-    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    by_name = isinstance(dataset, dict) and 0 not in dataset
+    if not indexed or by_name or isinstance(dataset, str | bytes):
         raise TypeError(
             f"dataset is a {type(dataset).__name__}. Pass an object with __len__ and __getitem__, "
-            "such as a list or an ArrayDataset."
+            "such as a list of samples, ArrayDataset(x, y) or ArrayDataset(open_hdf5(path, key))."
         )
     if not (size := len(dataset)):
         raise ValueError("dataset is empty. Pass one with at least one sample.")
+    if getattr(batch_size, "shape", ()):
+        raise TypeError(
+            "batch_size is an array. For labels, pass ArrayDataset(x, y) as the dataset."
+        )
+    if isinstance(last_batch, str) and last_batch == "pad":
+        raise ValueError("last_batch='pad' is unknown here: only NDArrayIter pads. Use 'keep'.")
     shuffle = arguments.flag("shuffle", shuffle)
     ordering = {"shuffle=True": shuffle, "weights": weights is not None}
     sampled = None if sampler is None else Sampled("sampler", sampler, size)

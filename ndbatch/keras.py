@@ -6,11 +6,18 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-import keras
-
 from ndbatch.batch import DataBatch
 from ndbatch.loader import Loader
 from ndbatch.ndarray_iter import NDArrayIter
+
+try:
+    import keras
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"ndbatch.keras needs Keras 3 and one of its backends ({error}). Run, for example, "
+        "`pip install keras jax`, and set KERAS_BACKEND=jax.",
+        name=error.name,
+    ) from None
 
 __all__ = ["Dataset"]
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 
 from ndbatch import ndarray_iter
@@ -15,7 +14,16 @@ from ndbatch.adapters import Adapter
 from ndbatch.arrays import Array, Column, DType, Rows, native
 from ndbatch.batch import DataBatch, Schema
 from ndbatch.casting import parse_dtype
-from ndbatch.fields import Field, open_fields
+from ndbatch.spans.fields import Field, open_fields
+
+try:
+    import mxnet as mx
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"ndbatch.mxnet needs MXNet ({error}). Run `pip install mxnet==1.9.1 'numpy<1.24'`, or use "
+        "ndbatch.NDArrayIter, which does not.",
+        name=error.name,
+    ) from None
 
 __all__ = ["NDArrayIter"]
 

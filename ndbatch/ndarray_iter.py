@@ -9,12 +9,12 @@ from typing import Any, cast
 from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.batch import DataBatch, DataDesc
-from ndbatch.explain import advice, explain
-from ndbatch.fields import Field, common_length, open_fields, with_buckets
 from ndbatch.loader import Loader
-from ndbatch.pipeline import Transform
 from ndbatch.plan import TAILS, Plan, select, weigh
-from ndbatch.reader import BUFFER_BYTES, Reader, Reading
+from ndbatch.spans.explain import advice, explain
+from ndbatch.spans.fields import Field, common_length, open_fields, with_buckets
+from ndbatch.spans.pipeline import Transform
+from ndbatch.spans.reader import BUFFER_BYTES, Reader, Reading
 from ndbatch.stream import Stream
 
 
@@ -92,6 +92,7 @@ class NDArrayIter(Loader[DataBatch]):
             num_workers = arguments.integer("num_workers", num_workers, 0)
         if transform is not None:
             arguments.function("transform", transform, "fn(arrays, rng) -> arrays")
+            arguments.takes("transform", transform, 2, "fn(arrays, rng)")
         widths = None if buckets is None else arguments.buckets(buckets)
         weighted, bucketed = weights is not None, buckets is not None
         arguments.exclusive(

@@ -25,7 +25,7 @@ def given_parts(num_parts: Any, part_index: Any) -> tuple[int, int] | None:
     if part >= parts:
         raise ValueError(
             f"part_index={part} is out of range for num_parts={parts}. "
-            f"Pass a number from 0 to {parts - 1}."
+            "Pass the number of processes as num_parts, and a smaller part_index, from 0."
         )
     return parts, part
 

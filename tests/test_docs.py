@@ -64,6 +64,8 @@ def test_a_notebook_gives_the_text_and_the_plots_that_it_has_saved(path, tmp_pat
         return text, sum("image/png" in output.get("data", {}) for output in found)
 
     notebook = nbformat.read(path, 4)
+    if any("import jax" in cell.source for cell in notebook.cells):
+        pytest.importorskip("jax")
     saved = outputs(notebook)
     nbclient.execute(notebook, cwd=tmp_path)
     assert outputs(notebook) == saved and all(saved)

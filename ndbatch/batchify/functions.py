@@ -230,7 +230,9 @@ class AsList(_Function):
 
 def checked(name: str, value: Any) -> Batchify:
     """Return the argument `name` if it is a batchify function."""
-    function: Batchify = arguments.function(name, value, "a function such as Pad()")
+    function: Batchify = arguments.function(
+        name, value, "one function, such as Tuple(Pad(), Stack())"
+    )
     if isinstance(value, type) and issubclass(value, _Function):
         raise TypeError(f"{name} is the class {value.__name__}. Call it: {value.__name__}().")
     return function

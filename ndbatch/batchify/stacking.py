@@ -11,7 +11,7 @@ import scipy.sparse
 
 from ndbatch.arrays import Array, DType, is_number, native, numpy_dtype, unmasked
 from ndbatch.batchify.structure import Path, named
-from ndbatch.casting import cast, filler, joined, listed
+from ndbatch.casting import cast, filler, from_lists, joined
 
 _WIDER = "Give the samples a dtype that holds it."
 
@@ -108,7 +108,7 @@ def _array(title: str, sample: Any) -> Array:
     if not isinstance(sample, list | tuple | int):
         return unmasked(title, sample)
     try:
-        array = listed(title, sample)
+        array = from_lists(title, sample)
     except ValueError:
         array = np.asarray(None)
     if not is_number(array.dtype):

@@ -73,10 +73,11 @@ class Plan:
         """Return the own order of epoch `number`, or raise if it would give no batches."""
         size = self.size
         if self.tail in ("discard", "roll_over") and size < self.global_size:
+            others = "'keep'" if self.tail_argument == "last_batch" else "'pad' or 'keep'"
             parts = f" for each of num_parts={self.parts}" if self.parts > 1 else ""
             raise ValueError(
                 f"{self.tail_argument}={self.tail!r} with {size} rows gives no batch of "
-                f"batch_size={self.batch_size}{parts}. Lower batch_size, or use 'keep'."
+                f"batch_size={self.batch_size}{parts}. Lower batch_size, or use {others}."
             )
         if self.shuffle and size > MOST_ROWS:
             raise ValueError(

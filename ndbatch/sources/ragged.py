@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, is_number, native, ranges, unmasked
-from ndbatch.casting import filler, joined, listed
+from ndbatch.casting import filler, from_lists, joined
 from ndbatch.sources.base import DirectSource, Source, allocate
 from ndbatch.sources.csr import pointers_for, row_lengths
 
@@ -58,7 +58,7 @@ class Ragged:
 
 def _row(number: int, sequence: Any) -> Array:
     try:
-        convert = listed if isinstance(sequence, list | tuple) else unmasked
+        convert = from_lists if isinstance(sequence, list | tuple) else unmasked
         row = convert(f"sequences[{number}]", sequence)
     except ValueError as error:
         raise ValueError(f"sequences[{number}] is not one array of numbers: {error}") from None

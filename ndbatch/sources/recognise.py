@@ -46,7 +46,8 @@ def open_source(title: str, value: Any, layout: str) -> Source:
     elif is_scalar(value):
         raise ValueError(
             f"{title} is the scalar {reprlib.repr(value)}, so it has no rows. "
-            "Pass an array with at least one axis, or for a file open_hdf5(path, key)."
+            "Pass an array with at least one axis, or for a file open_hdf5(path, key). A batch "
+            "size is passed as batch_size=."
         )
     elif hasattr(value, "shape"):
         # The classes' home packages tell what it is without importing any of them.
@@ -66,7 +67,8 @@ def open_source(title: str, value: Any, layout: str) -> Source:
         return open_indexed(title, value, batch_axis(title, tuple(value.shape), layout))
     raise TypeError(
         f"{title} is a {type(value).__name__}, which cannot be batched. Pass an array, a sparse "
-        "matrix, an h5py.Dataset, or an object with `shape`, `dtype` and row indexing."
+        "matrix, an h5py.Dataset, or an object with `shape`, `dtype` and row indexing. For a "
+        "dataset of samples, use DataLoader."
     )
 
 

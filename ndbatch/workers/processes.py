@@ -139,11 +139,13 @@ class WorkerTraceback(Exception):
 
 def _collect(future: Future[Any], slot: slots.Slot | None, done: Future[Any]) -> None:
     """Copy a result out of its slot. It runs on loky's thread, so that the loop need not wait."""
-    try:
+    if (error := done.exception()) is None:
         sent, trace = done.result()
-        future.set_result((slots.receive(slot, sent), trace))
-    except Exception as error:
-        future.set_exception(error)
+        try:
+            return future.set_result((slots.receive(slot, sent), trace))
+        except Exception as failure:
+            error = failure.with_traceback(None)  # Its frames would keep the pool's pipes open.
+    future.set_exception(error)
 
 
 def _pickled(function: Callable[[Any], Any], reducer: pickling.Reducer) -> bytes:

@@ -192,9 +192,8 @@ class JaxAdapter(Adapter):
 
     def _put(self, arrays: list[Array], axes: list[int]) -> list[Any]:
         shapes = (*[array.shape for array in arrays], tuple(axes))
-        if (identity := self._compiled.get(shapes)) is None and len(
-            self._compiled
-        ) < _MOST_COMPILED:
+        identity = self._compiled.get(shapes)
+        if identity is None and len(self._compiled) < _MOST_COMPILED:
             identity = self._compiled[shapes] = _identity(self._shardings(arrays, axes))
         if identity is not None:
             # A transfer guard or a mesh may forbid this. Without jit it does nothing, and inside

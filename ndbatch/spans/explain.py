@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ndbatch.budget import Budget, decodes
-from ndbatch.fields import Field
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import SlowSource
+from ndbatch.spans.budget import Budget, decodes
+from ndbatch.spans.fields import Field
 
 _MANY_DECODES = 16
 _FEW_CHUNKS = 16

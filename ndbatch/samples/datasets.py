@@ -14,7 +14,7 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import is_number, scipy_holds
 from ndbatch.batchify.structure import like
-from ndbatch.casting import listed
+from ndbatch.casting import from_lists
 from ndbatch.sources import Ragged, RaggedRows, Source, open_source, read_now
 
 #: While a loader reads a sample: what returns that sample's generator. It is not an argument, so
@@ -167,7 +167,7 @@ def _column(title: str, value: Any) -> Any:
             f"{title} is a {type(value).__name__}. Pass an array, a list of samples or a dataset."
         )
     if isinstance(value, list | tuple) and set(map(type, value)) == {int, float}:
-        return listed(title, value).tolist()  # Or some batches would be integers.
+        return from_lists(title, value).tolist()  # Or some batches would be integers.
     return value
 
 
@@ -198,7 +198,13 @@ class _Transformed(_Batched):
             return self._fn(sample, **extra)
         if self._first:
             return like(sample, (self._fn(sample[0], **extra), *sample[1:]))
-        return self._fn(*sample, **extra)
+        try:
+            return self._fn(*sample, **extra)
+        except TypeError:
+            form = f"fn(*sample), with the {len(sample)} items of a tuple (see transform_first)"
+            if not extra:
+                arguments.takes("A dataset's transform", self._fn, len(sample), form)
+            raise
 
 
 class _Subset(_Batched):

@@ -14,6 +14,8 @@ from ndbatch.casting import parse_dtype, same_dtype
 from ndbatch.plan import Buckets, Selection, bucket_rows
 from ndbatch.sources import Source, batch_axis, is_scalar, open_source, row_lengths
 
+_LIST = " A list of arrays is several inputs: to make them rows, use np.stack(...) or Ragged(...)."
+
 
 @dataclass(frozen=True, eq=False)
 class Field:
@@ -85,9 +87,10 @@ def common_length(fields: list[Field]) -> int:
                 "with dict keys, data_name or label_name."
             )
         if field.source.shape[0] != length:
+            listed = field.role == "data" and first.name.startswith("_0_")
             raise ValueError(
                 f"{field.title} has {field.source.shape[0]} rows but {first.title} has {length}. "
-                "Every input needs the same length on its batch axis."
+                f"Every input needs the same length on its batch axis.{_LIST * listed}"
             )
     if not length:
         raise ValueError(f"{first.title} has no rows. Pass at least one.")

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ndbatch.cutting import PINNED_BYTES
-from ndbatch.fields import Field
-from ndbatch.pipeline import Pipeline
 from ndbatch.plan import Plan, chunks_of
 from ndbatch.sources import SlowSource, Source
+from ndbatch.spans.cutting import PINNED_BYTES
+from ndbatch.spans.fields import Field
+from ndbatch.spans.pipeline import Pipeline
 from ndbatch.workers import usable_cores
 
 # Rows are planned this many at a time when no source gains from a longer view.

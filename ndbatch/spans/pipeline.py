@@ -16,10 +16,10 @@ from ndbatch.adapters import NARROWED, Adapter, Form
 from ndbatch.arrays import Column, DType, Rows, scipy_holds, unmasked
 from ndbatch.batch import DataBatch, DataDesc, Schema, assemble
 from ndbatch.casting import cast, same_dtype
-from ndbatch.cutting import cut
-from ndbatch.fields import Field
 from ndbatch.plan import Epoch, Plan, transform_rng
 from ndbatch.sources import batch_axis, row_lengths, stored_bound
+from ndbatch.spans.cutting import cut
+from ndbatch.spans.fields import Field
 
 Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 #: The arguments of `Pipeline.deliver`.

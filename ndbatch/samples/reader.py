@@ -13,9 +13,9 @@ from typing import Any
 
 from ndbatch.batch import DataBatch
 from ndbatch.plan import Epoch
-from ndbatch.reader import Reader
-from ndbatch.samples import Maker, Task
+from ndbatch.samples.maker import Maker, Task
 from ndbatch.sources import hdf5
+from ndbatch.spans.reader import Reader
 from ndbatch.workers import Pool, Stuck, ThreadPool
 
 # A new interpreter may take long to import a framework, whatever a batch may take.

@@ -13,10 +13,10 @@ import numpy as np
 
 from ndbatch.arrays import Column, Rows
 from ndbatch.batch import DataBatch
-from ndbatch.cutting import join
-from ndbatch.pipeline import Pipeline, Prepared
 from ndbatch.plan import Epoch
 from ndbatch.sources import Fetcher
+from ndbatch.spans.cutting import join
+from ndbatch.spans.pipeline import Pipeline, Prepared
 from ndbatch.workers import Crew
 
 

@@ -15,9 +15,6 @@ import numpy as np
 from ndbatch.adapters import Adapter
 from ndbatch.arrays import Rows
 from ndbatch.batch import DataBatch
-from ndbatch.budget import Budget, allocate, with_windows
-from ndbatch.fields import Field
-from ndbatch.pipeline import Pipeline, Prepared, Transform
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import (
     DirectSource,
@@ -28,7 +25,10 @@ from ndbatch.sources import (
     fetch_staged,
     rows_that_fit,
 )
-from ndbatch.span import Span
+from ndbatch.spans.budget import Budget, allocate, with_windows
+from ndbatch.spans.fields import Field
+from ndbatch.spans.pipeline import Pipeline, Prepared, Transform
+from ndbatch.spans.span import Span
 from ndbatch.workers import Call, Crew
 
 #: The default of `buffer_bytes`.

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.datasets import SAMPLE_RNG, getter
 from ndbatch.plan import Epoch, sample_rng, worker_seeds
+from ndbatch.samples.datasets import SAMPLE_RNG, getter
 
 
 @dataclass(frozen=True, slots=True)

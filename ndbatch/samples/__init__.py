@@ -1,0 +1,1 @@
+"""Reading one sample at a time: what lies behind `DataLoader`."""
