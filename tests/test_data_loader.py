@@ -6,7 +6,6 @@ import itertools
 import json
 import pickle
 import random
-import sys
 import traceback
 from collections import namedtuple
 
@@ -221,7 +220,7 @@ def test_an_error_arrives_at_its_batch_with_its_type_traceback_and_index(make, w
     if kind is not RuntimeError and kind is not ValueError:
         with pytest.raises(kind) as direct:
             Failing(error)[7]
-        assert str(caught.value) == str(direct.value) or sys.version_info < (3, 11)
+        assert str(caught.value) == str(direct.value)
 
 
 def test_a_failed_read_of_an_array_names_its_sample():

@@ -103,5 +103,7 @@ def _blame(error: Exception, culprit: str) -> None:
     note = f"Raised by {culprit}."
     if sys.version_info >= (3, 11):
         vars(error).setdefault("__notes__", []).append(note)  # `add_note` fails if it is frozen.
-    else:
-        error.args = (*error.args, note)
+    else:  # Notes are not shown yet, and causes are.
+        cause = Exception(note)
+        cause.__cause__ = error.__cause__ or error.__context__
+        object.__setattr__(error, "__cause__", cause)
