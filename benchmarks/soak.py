@@ -56,7 +56,7 @@ def soak(build: Callable[[], Any]) -> tuple[dict[str, int], dict[str, int]]:
 
 def main() -> int:
     x, grew = data.table()[:ROWS].copy(), False
-    noisy = ArrayDataset(x).transform(lambda row, rng: row + rng.random(), rng=True)
+    noisy = ArrayDataset(x[:200]).transform(lambda row, rng: row + rng.random(), rng=True)
     with tempfile.TemporaryDirectory() as folder:
         path = data.written(Path(folder, "x.h5"), x, 1, chunks=(50, 32), compression="gzip")
         inputs = {"x": open_hdf5(path, "x"), "tokens": Ragged(data.sequences(ROWS))}
@@ -64,9 +64,9 @@ def main() -> int:
         for name, build in {
             "HDF5 and Ragged, threads": from_file,
             "DataLoader, threads": partial(
-                DataLoader, noisy, 200, True, num_workers=2, thread_pool=True
+                DataLoader, noisy, 20, True, num_workers=2, thread_pool=True
             ),
-            "DataLoader, processes": partial(DataLoader, noisy, 200, True, num_workers=2),
+            "DataLoader, processes": partial(DataLoader, noisy, 20, True, num_workers=2),
         }.items():
             before, after = soak(build)
             print(
