@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, reader
+from ndbatch import NDArrayIter
+from ndbatch.spans import reader
 from tests.support import same, traced_peak, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
