@@ -7,7 +7,7 @@ from ndbatch.data_loader import DataLoader
 from ndbatch.ndarray_iter import NDArrayIter
 from ndbatch.samples.datasets import ArrayDataset, Dataset
 from ndbatch.sources import Ragged
-from ndbatch.sources.hdf5 import open_hdf5
+from ndbatch.views import View, concat, open_hdf5, view
 
 __all__ = [
     "ArrayDataset",
@@ -18,8 +18,11 @@ __all__ = [
     "Dataset",
     "NDArrayIter",
     "Ragged",
+    "View",
     "batchify",
     "collate",
+    "concat",
     "open_hdf5",
+    "view",
 ]
 __version__ = "0.1.0"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import mmap
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -17,16 +18,18 @@ from ndbatch.arrays import Array, DType
 
 # Below this size an anonymous map costs more than it gives back.
 _MAPPED_BYTES = 2**20
+# Linux's flag for a map that may be far larger than the part that is used. Python 3.13 names it.
+_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 #: The elements in a stretch. Its temporaries stay in the cache.
 STRETCH = 2**14
 
 
 def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Return an uninitialised array."""
+    """Return an uninitialised array. Its pages take no memory until they are written."""
     size = math.prod(shape) * dtype.itemsize
     if size < _MAPPED_BYTES or dtype.hasobject or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(shape, dtype)
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NORESERVE)
     with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.ndarray(shape, dtype, pages)

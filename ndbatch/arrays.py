@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
 
@@ -30,12 +30,15 @@ class Matrix(Protocol):
 
     def sum_duplicates(self) -> None: ...
 
+    def __getitem__(self, key: Any) -> Matrix: ...
+
     def toarray(self) -> Array: ...
 
 
 #: One input's values in one batch, before the backend.
 Values: TypeAlias = "Array | Matrix"
 
+_FILLED = "Use its .filled(value), and its .mask as another input if you need it."
 _EXTRA_FLOATS = ("bfloat16", "float8_")
 
 
@@ -62,14 +65,16 @@ def native(dtype: DType) -> DType:
     return np.dtype(f"{dtype.kind}{dtype.itemsize}") if dtype.kind in "biufc" else dtype
 
 
-def unmasked(title: str, values: Any) -> Array:
+def unmasked(title: str, values: Any, remedy: str = _FILLED) -> Array:
     """Return `values` as a plain array, which must not mean dropping a mask."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.flatten_mask(values.mask).any():
-        raise ValueError(
-            f"{title} has masked values, which a batch cannot mark. Use its .filled(value), "
-            "and its .mask as another input if you need it."
-        )
+        raise ValueError(f"{title} has masked values, which a batch cannot mark. {remedy}")
     return np.asarray(values)
+
+
+def as_text(value: Any) -> Any:
+    """Decode stored bytes. Files that declare ASCII often hold UTF-8, and escapes keep the rest."""
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
 def scipy_holds(dtype: DType) -> bool:
@@ -123,6 +128,73 @@ def spelled_out(rows: RowList) -> Rows:
     if isinstance(rows, range):
         return np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
     return rows.astype(np.int64, copy=False)
+
+
+def at(rows: RowList, places: Rows) -> Rows:
+    """Return `rows[places]`, which may be `places` itself."""
+    if not isinstance(rows, range):
+        return rows.take(places).astype(np.int64, copy=False)
+    places = places if rows.step == 1 else places * rows.step
+    return places + rows.start if rows.start else places
+
+
+def within(rows: RowList, places: RowList) -> RowList:
+    """As `at`, but a range of a range is a range."""
+    return rows[as_slice(places)] if isinstance(places, range) else at(rows, places)
+
+
+def as_slice(places: range) -> slice:
+    """Return the slice that chooses these places."""
+    if not places:
+        return slice(0, 0)
+    return slice(places.start, places.stop if places.stop >= 0 else None, places.step)
+
+
+def is_all(places: RowList, count: int) -> bool:
+    """Say whether `places` is the range of all `count` places, in order."""
+    return isinstance(places, range) and places == range(count)
+
+
+def compact(places: Rows) -> RowList:
+    """Return a range in place of ascending numbers that are evenly spaced."""
+    if not len(places):
+        return range(0)
+    step = int(places[1] - places[0]) if len(places) > 1 else 1
+    even = step > 0 and (np.diff(places) == step).all()
+    return range(int(places[0]), int(places[-1]) + 1, step) if even else places
+
+
+def ascends(rows: RowList) -> bool:
+    """Say whether no row is lower than the one before it."""
+    if isinstance(rows, range):
+        return rows.step > 0 or len(rows) < 2
+    return bool((rows[1:] >= rows[:-1]).all())
+
+
+def distinct(places: RowList) -> tuple[RowList, RowList]:
+    """Return the places ascending and without repeats, and where each of `places` is in those."""
+    if isinstance(places, range):
+        step = 1 if places.step > 0 else -1
+        return places[::step], range(len(places))[::step]
+    found, inverse = np.unique(places, return_inverse=True)
+    return compact(found), compact(inverse)
+
+
+def count_below(rows: RowList, limits: Rows) -> Rows:
+    """Return how many of the ascending `rows` are lower than each limit."""
+    if not isinstance(rows, range):
+        return rows.searchsorted(limits)
+    return (-((rows.start - limits) // abs(rows.step))).clip(0, len(rows))
+
+
+def picked(values: Array, axes: Sequence[RowList], first: int = 1) -> Array:
+    """Return the places `axes[k]` on each axis `first + k`. Ranges alone give a view."""
+    slices = [as_slice(each) if isinstance(each, range) else slice(None) for each in axes]
+    values = values[(*[slice(None)] * first, *slices)]
+    for axis, places in enumerate(axes, first):
+        if not isinstance(places, range):
+            values = values.take(places, axis)
+    return values
 
 
 def pointers_for(lengths: Array) -> Rows:

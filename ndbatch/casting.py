@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -116,6 +117,36 @@ def concatenated(title: str, arrays: list[Array]) -> Array:
                 "Give them all the dtype that you mean."
             )
     return result
+
+
+def common_dtype(dtypes: Iterable[DType]) -> DType | None:
+    """Return what a join promotes these to, or None if some would become another kind of thing."""
+    first, *others = distinct = list(dict.fromkeys(dtypes))
+    if not others:
+        return first
+    kinds = {"f" if is_number(dtype) else dtype.kind for dtype in distinct}
+    if "V" in kinds or not (len(kinds) == 1 or kinds in ({"O", "U"}, {"O", "S"})):
+        return None
+    try:
+        return np.result_type(*distinct)
+    except TypeError:  # As for bfloat16 and float16.
+        return None
+
+
+def may_round(stored: DType, dtype: DType) -> bool:
+    """Say whether promoting to `dtype` rounds some of the integers that `stored` can hold."""
+    return stored.kind in "iu" and dtype.kind in "fc" and stored.itemsize == 8
+
+
+def promoted(title: str, values: Array, dtype: DType) -> Array:
+    """Return `values` in a dtype that `common_dtype` chose, which must not round an integer."""
+    if may_round(values.dtype, dtype) and not holds_integers(dtype, values):
+        lost = next(value for value in values.reshape(-1).tolist() if float(value) != value)
+        raise ValueError(
+            f"{title} has the integer {lost}, which {dtype} would round, and is joined to values "
+            "that need that dtype. Read it apart from them, or convert it with .astype() first."
+        )
+    return values.astype(dtype, copy=False)
 
 
 def holds_integers(dtype: DType, values: Array) -> bool:

@@ -14,16 +14,16 @@ from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.arrays import Rows, native
 from ndbatch.batchify.functions import Stack, checked
+from ndbatch.inputs import open_fields, reopener
 from ndbatch.loader import Loader
 from ndbatch.plan import Plan, Sampled, Selection, weigh
-from ndbatch.samples.datasets import plain_arrays
+from ndbatch.samples.datasets import by_row, plain_arrays
 from ndbatch.samples.delivery import deliver
 from ndbatch.samples.maker import Maker
 from ndbatch.samples.reader import ArrayReader, SampleReader, Workers
 from ndbatch.sources import Hints
-from ndbatch.spans.fields import FieldOpener
 from ndbatch.spans.reader import BUFFER_BYTES, ReaderArguments
-from ndbatch.spans.report import repeated_decodes
+from ndbatch.spans.report import caching, repeated_decodes
 from ndbatch.stream import Batches
 
 _TAILS = ("keep", "discard", "rollover", "roll_over")
@@ -37,7 +37,7 @@ class DataLoader(Loader[Any]):
     [{'x': array([0, 1]), 'name': ['a', 'b']}, {'x': array([2]), 'name': ['c']}]
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`.
+        dataset: Anything with `__len__` and `__getitem__`. A table is read by row.
         batch_size: The samples in a batch, for each part.
         shuffle: Whether every epoch has a new uniform order.
         sampler: Gives an epoch's indices, in place of `shuffle`. It needs a `__len__`.
@@ -83,6 +83,7 @@ class DataLoader(Loader[Any]):
     ) -> None:
         self._dataset, self._samplers = dataset, (sampler, batch_sampler)
         plan = _plan(dataset, batch_size, shuffle, sampler, last_batch, batch_sampler, weights)
+        self._samples = by_row(dataset)
         count = arguments.integer("num_workers", num_workers, 0)
         self._workers = Workers(
             count,
@@ -94,7 +95,7 @@ class DataLoader(Loader[Any]):
         self._backend = backend
         adapter = open_adapter(backend, device, arguments.flag("pin_memory", pin_memory))
         stacked = batchify_fn is None and batch_sampler is None
-        self._arrays = plain_arrays(dataset) if stacked else None
+        self._arrays = plain_arrays(self._samples) if stacked else None
         # Any other dataset may use random numbers.
         drawn = arguments.seed(seed, needed=plan.random or self._arrays is None)
         super().__init__(
@@ -158,20 +159,22 @@ class DataLoader(Loader[Any]):
         adapter = self._adapter
         if self._arrays is not None:
             inputs = {f"source {place}": array for place, array in enumerate(self._arrays)}
-            fields = FieldOpener("N", False, adapter).open("data", inputs, "data", None)
+            fields = open_fields({"data": inputs}, "N", adapter)
             fields = [replace(field, dtype=native(field.dtype)) for field in fields]
             hints = Hints.over([field.view.source for field in fields], "")
             threads = self.num_workers if hints.threads and not hints.thread_bound else 0
-            reading = ReaderArguments(fields, "N", None, adapter, threads, BUFFER_BYTES)
+            reading = ReaderArguments(
+                fields, "N", None, adapter, threads, BUFFER_BYTES, reopener(fields)
+            )
             plan, reader = reading.open(plan)
             if worst := repeated_decodes(fields, plan, reader.budget):
                 remedy = 'Use NDArrayIter, which has buffer_bytes and shuffle="chunks".'
-                warnings.warn(f"{worst[0]} {remedy}", stacklevel=5)
+                warnings.warn(f"{worst[0]} {remedy}{caching(worst[1])}", stacklevel=5)
             return plan, ArrayReader(reader)
         adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
         if self.batch_sampler is None:
             self._check(plan.epoch(0))
-        maker = Maker(self._dataset, self._batchify or Stack())
+        maker = Maker(self._samples, self._batchify or Stack())
         to_backend = partial(deliver, adapter, self._backend, self._batchify is None)
         return plan, SampleReader(maker, to_backend, self._workers)
 

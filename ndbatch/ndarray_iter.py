@@ -10,9 +10,10 @@ from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.columns import DenseSpec
+from ndbatch.inputs import named, open_fields, reopener
 from ndbatch.loader import Loader
 from ndbatch.plan import TAILS, Plan, select, weigh
-from ndbatch.spans.fields import Field, FieldOpener, common_length, with_buckets
+from ndbatch.spans.fields import Field, common_length, with_buckets
 from ndbatch.spans.pipeline import Transform
 from ndbatch.spans.reader import BUFFER_BYTES, Reader, ReaderArguments
 from ndbatch.spans.report import FieldReport, advice, explain, reports
@@ -104,9 +105,11 @@ class NDArrayIter(Loader[DataBatch]):
         )
         adapter = open_adapter(backend, device)
 
-        opener = FieldOpener(layout, dense, adapter)
-        fields = opener.open("data", data, data_name, dtype)
-        fields += opener.open("label", label, label_name, label_dtype)
+        inputs = {
+            "data": named("data", data, data_name),
+            "label": named("label", label, label_name),
+        }
+        fields = open_fields(inputs, layout, adapter, dense, (dtype, label_dtype))
         selection = select(rows, common_length(fields))
         fields, by_length = with_buckets(fields, selection, widths)
         plan = Plan(
@@ -119,16 +122,16 @@ class NDArrayIter(Loader[DataBatch]):
             buckets=by_length,
         )
         self._reader_arguments: ReaderArguments | None = ReaderArguments(
-            fields, layout, transform, adapter, num_workers, buffer_bytes
+            fields, layout, transform, adapter, num_workers, buffer_bytes, reopener(fields)
         )
         self._data_count = sum(field.role == "data" for field in fields)
         self._by_name = [
             isinstance(given, Mapping) and all(field.value is not given for field in fields)
             for given in (data, label)
         ]
-        inputs = (f"{field.name}={field.form}" for field in fields)
+        forms = (f"{field.name}={field.form}" for field in fields)
         self._summary = (
-            f"{', '.join(inputs)}, num_data={plan.size}, batch_size={batch_size}, "
+            f"{', '.join(forms)}, num_data={plan.size}, batch_size={batch_size}, "
             f"shuffle={shuffle!r}, last_batch_handle={tail!r}, backend={adapter.name!r}"
         )
         super().__init__(plan, seed is not None, adapter, num_parts, part_index)

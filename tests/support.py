@@ -11,17 +11,12 @@ import threading
 import tracemalloc
 import zlib
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 import scipy.sparse
-
-from ndbatch.columns import Dense
-from ndbatch.sources import RowMap, SourceView
-from ndbatch.storage import Piece
 
 ROOT = Path(__file__).parent.parent
 TAILS = ["pad", "discard", "roll_over", "keep"]
@@ -175,11 +170,3 @@ class RowByRow(Lazy):
 
 def seeded(*words):
     return np.random.default_rng(zlib.crc32(" ".join(words).encode()))
-
-
-def mapped(source, firsts, length=None):
-    """Return a view whose row `i` is stored row `firsts[i]`, or `length` rows from that one on."""
-    shape = (len(firsts), *[length] * bool(length), *source.spec.shape[1:])
-    spec = replace(source.spec, shape=shape)
-    finish = length and (lambda column, rows: Dense(column.values.reshape(len(rows), *shape[1:])))
-    return SourceView(source, spec, (Piece(spec),), RowMap(firsts.take, length or 1), finish)

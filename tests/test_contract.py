@@ -9,15 +9,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, Ragged, open_hdf5
-from ndbatch.sources.join import join
-from ndbatch.sources.open import open_source
+from ndbatch import NDArrayIter, Ragged, concat, open_hdf5, view
 from tests.support import (
     TAILS,
     Lazy,
     RowByRow,
     expected_batches,
-    mapped,
     needs,
     same,
     seeded,
@@ -77,18 +74,59 @@ def joined(write):
     return make
 
 
-def view_of_rows(x, stored, folder):
-    """The rows stored backwards and twice over, and found again through a map."""
-    source = open_source("x", hdf5(compression="gzip")(x[::-1].repeat(2, 0), stored, folder), "N")
-    return mapped(source, 2 * np.arange(len(x))[::-1])
+def gzip(x, stored):
+    return hdf5(compression="gzip")(x, stored, None)
 
 
-def view_of_runs(x, stored, folder):
+def view_of_rows(x, stored, _):
+    return view(gzip(x.repeat(3, 0), stored))[3 * np.arange(len(x)) + np.arange(len(x)) % 3]
+
+
+def view_of_crop(x, stored, _):
+    """The rows stored last, with each place of axis 1 twice."""
+    stored_as = np.moveaxis(x.repeat(2, 1), 0, -1)
+    return view(gzip(stored_as, stored), axis=-1)[:, np.arange(1, 2 * x.shape[1], 2)]
+
+
+def view_of_windows(x, stored, _):
     """Each row made of several stored ones, which lie in memory and in a file."""
     head, rest = np.array_split(x.reshape(-1, *x.shape[2:]), 2)
-    values = [head, hdf5(compression="gzip")(rest, stored, folder) if len(rest) else rest]
-    source = join([open_source("x", value, "N") for value in values])
-    return mapped(source, np.arange(len(x)) * x.shape[1], x.shape[1])
+    steps = concat([head, gzip(rest, stored) if len(rest) else rest])
+    return steps.windows(x.shape[1], stride=x.shape[1], episodes=[len(steps)])
+
+
+def view_of_trajectories(x, stored, _):
+    twice = gzip(np.concatenate([x, x], 1), stored)
+    return view(twice).windows(x.shape[1], stride=x.shape[1], episodes="rows")[1::2]
+
+
+def view_of_fields(x, stored, _):
+    names = [f"f{place}" for place in range(x.shape[1])]
+    records = np.rec.fromarrays([np.ones(len(x)), *x.T], names=["other", *names])
+    return view(gzip(records, stored))[names]
+
+
+def view_of_genes(x, stored, folder):
+    """Every other column of two matrices, backwards."""
+    halves = np.array_split(x[:, ::-1].repeat(2, 1), 2)
+    write = h5ad(chunks=(3,), maxshape=(None,), compression="gzip")
+    return concat([write(halves[0], stored, folder), messy_csr(halves[1])])[:, ::-2]
+
+
+def cached(make):
+    return lambda x, stored, folder: view(make(x, stored, folder)).cache(folder)
+
+
+def table(library, build):
+    def make(x, *_):
+        columns = {f"c{place}": column for place, column in enumerate(x.T)}
+        return getattr(pytest.importorskip(library), build)(columns)
+
+    return make
+
+
+def arrow_chunks(x, *_):
+    return pytest.importorskip("pyarrow").chunked_array(np.array_split(x, 3))
 
 
 ANY = (1, 2, 3)
@@ -124,6 +162,9 @@ SOURCES = {
     "dok": ((2,), lambda x, *_: scipy.sparse.dok_matrix(x)),
     "frame": ((2,), frame),
     "series": ((1,), series),
+    "polars": ((2,), table("polars", "DataFrame")),
+    "arrow": ((2,), table("pyarrow", "table")),
+    "arrow-chunks": ((1,), arrow_chunks),
     "torch": (ANY, lambda x, *_: pytest.importorskip("torch").tensor(x)),
     "torch-sparse": ((2,), lambda x, *_: pytest.importorskip("torch").tensor(x).to_sparse()),
     "jax": (ANY, lambda x, *_: pytest.importorskip("jax.numpy").asarray(x)),
@@ -131,12 +172,20 @@ SOURCES = {
     "array-like": (ANY, lambda x, *_: Lazy(x)),
     "row-by-row": (ANY, lambda x, *_: RowByRow(x)),
     "view-of-rows": ((1, 2), view_of_rows),
-    "view-of-runs": ((2, 3), view_of_runs),
+    "view-of-crop": ((2, 3), view_of_crop),
+    "view-of-windows": ((2, 3), view_of_windows),
+    "view-of-trajectories": ((2, 3), view_of_trajectories),
+    "view-of-fields": ((2,), view_of_fields),
+    "view-of-genes": ((2,), view_of_genes),
+    "view-of-a-cache": ((1, 2), cached(hdf5(compression="gzip"))),
+    "view-of-a-sparse-cache": ((2,), cached(h5ad())),
 }
 SPARSE = {"csr_matrix", "csr_array", "coo", "csc", "messy-csr", "torch-sparse", "dok"}
 SPARSE |= {kind for kind in SOURCES if kind.startswith("h5ad")}
+SPARSE |= {"view-of-genes", "view-of-a-sparse-cache"}
 # JAX compiles for each shape, and gets the same arrays from every source, so a few stand for all.
 FOR_JAX = {"numpy", "big-endian", "fortran", "messy-csr", "hdf5-gzip", "h5ad-gzip", "jax"}
+FOR_JAX |= {"view-of-windows", "view-of-genes"}
 
 
 def cases(keep=lambda ranks: True, backends=("numpy", "torch", "jax")):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,11 +26,13 @@ from ndbatch.arrays import (
     scipy_holds,
 )
 from ndbatch.columns.dense import Dense
-from ndbatch.columns.memory import scatter_runs
+from ndbatch.columns.memory import scatter_runs, take_runs
 from ndbatch.columns.protocol import Column, Cut, UnevenSpec
 
 # Row lengths are examined this many at a time, since a matrix on disk can be very tall.
 _STRIDE = 2**16
+# By process, because a fork may inherit a lock that is taken.
+_PACKING_LOCKS: dict[int, threading.Lock] = {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +40,8 @@ class CsrSpec(UnevenSpec):
     """A matrix whose rows are delivered as scipy's class `kind`."""
 
     kind: Any = scipy.sparse.csr_matrix
+    #: Whether rows may store fewer values than `pointers` says, as when columns are left out.
+    bounded: bool = False
 
     @property
     def working_dtype(self) -> DType:
@@ -53,7 +59,12 @@ class CsrSpec(UnevenSpec):
         stored = self.values_in(rows)
         dtype = index_dtype(stored, self.shape[1], len(rows))
         data, indices = allocate((stored,), self.working_dtype), allocate((stored,), dtype)
+        if self.bounded:
+            return _Packed(self, data, indices, np.zeros(len(rows) + 1, dtype))
         return Csr(self, data, indices, self.pointers_of(rows, dtype))
+
+    def joined(self, specs: Sequence[CsrSpec]) -> CsrSpec:
+        return replace(super().joined(specs), bounded=any(spec.bounded for spec in specs))
 
     def column(self, data: Array, indices: Array, pointers: Array) -> Csr:
         """Return rows of this matrix, given in any dtypes."""
@@ -85,12 +96,18 @@ class Csr(Column):
     #: Whether the indices are known to be sorted, with no duplicates.
     canonical: bool = False
 
+    def count(self) -> int:
+        return len(self.pointers) - 1
+
     def take(self, slots: Rows) -> Csr:
         starts, stops = self.pointers.take(slots), self.pointers[1:].take(slots)
         ends, dtype = pointers_for(stops - starts), self.pointers.dtype
-        if not _GATHERS or ends[-1] >= 2**31:  # Repeated rows can outgrow the index type.
-            places = ranges(starts.astype(np.int64), stops.astype(np.int64))
-            return self.spec.column(self.data[places], self.indices[places], ends)
+        # Repeated rows can outgrow the index type. scipy would copy indices of another type whole.
+        if not _GATHERS or ends[-1] >= 2**31 or self.indices.dtype != dtype:
+            runs = starts.astype(np.int64), stops.astype(np.int64)
+            return self.spec.column(
+                take_runs(self.data, *runs), take_runs(self.indices, *runs), ends
+            )
         data, indices = np.empty(ends[-1], self.data.dtype), np.empty(ends[-1], dtype)
         scipy.sparse._sparsetools.csr_row_index(
             len(slots), slots.astype(dtype), self.pointers, self.indices, self.data, indices, data
@@ -108,33 +125,64 @@ class Csr(Column):
         return columns[0].spec.column(data, indices, pointers_for(lengths))
 
     def cut(self, how: Cut) -> list[Matrix]:
-        self._make_canonical()
+        self.make_canonical()
         if how.convert is not None:
             self.data = how.convert(self.data)
         starts = range(0, len(self.pointers) - 1, how.batch_size)
-        return [self._matrix(start, start + how.batch_size) for start in starts]
+        return [self.matrix(start, start + how.batch_size) for start in starts]
 
     def row(self, slot: int) -> Matrix:
-        self._make_canonical()
+        self.make_canonical()
         own = self.take(np.array([slot]))
-        return own._matrix(0, 1)
+        return own.matrix(0, 1)
 
     def densified(self) -> Dense:
-        self._make_canonical()
-        return Dense(self._matrix(0, len(self.pointers)).toarray())
+        self.make_canonical()
+        return Dense(self.matrix(0, len(self.pointers)).toarray())
 
-    def _make_canonical(self) -> None:
+    def converted(self, convert: Callable[[Array], Array], spec: CsrSpec) -> Csr:
+        data = convert(self.data).astype(spec.working_dtype, copy=False)
+        return Csr(spec, data, self.indices, self.pointers, self.canonical)
+
+    def make_canonical(self) -> None:
+        """Sort each row's indices, and sum its duplicates, in place."""
         if not self.canonical:
-            whole = self._matrix(0, len(self.pointers))
+            whole = self.matrix(0, len(self.pointers))
             whole.sum_duplicates()
             self.data, self.indices, self.pointers = whole.data, whole.indices, whole.indptr
             self.canonical = True
 
-    def _matrix(self, start: int, stop: int) -> Matrix:
+    def matrix(self, start: int, stop: int) -> Matrix:
+        """Return these slots as a matrix that shares the column's memory."""
         pointers = self.pointers[start : stop + 1]
         stored = slice(pointers[0], pointers[-1])
         data, indices = self.data[stored], self.indices[stored]
         return csr(self.spec.kind, data, indices, pointers - stored.start, self.spec.shape[1])
+
+
+class _Packed(Csr):
+    """Slots for rows of unknown lengths. They are laid end to end as they arrive.
+
+    So only the start of `data` and `indices` is written, and the rest takes no memory.
+    """
+
+    def __init__(self, spec: CsrSpec, data: Array, indices: Array, pointers: Array) -> None:
+        super().__init__(spec, data, indices, pointers)
+        self._places, self._count = np.full(len(pointers) - 1, -1, pointers.dtype), 0
+
+    def take(self, slots: Rows) -> Csr:  # type: ignore[override]
+        return super().take(self._places.take(slots))
+
+    def put(self, starts: Rows, stops: Rows, rows: Csr) -> None:
+        slots = ranges(starts, stops)
+        with _PACKING_LOCKS.setdefault(os.getpid(), threading.Lock()):
+            new = np.flatnonzero(self._places.take(slots) < 0)  # A job may be run again.
+            rows = rows if len(new) == len(slots) else rows.take(new)
+            first, count = int(self.pointers[self._count]), self._count + len(new)
+            self.data[first : first + len(rows.data)] = rows.data
+            self.indices[first : first + len(rows.data)] = rows.indices
+            self.pointers[self._count + 1 : count + 1] = rows.pointers[1:].astype(np.int64) + first
+            self._count, self._places[slots[new]] = count, np.arange(self._count, count)
 
 
 def _gather_works() -> bool:

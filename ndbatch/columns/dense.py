@@ -6,13 +6,13 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ndbatch.allocation import allocate
-from ndbatch.arrays import Array, RowList, Rows, ranges
+from ndbatch.arrays import Array, RowList, Rows, picked, ranges
 from ndbatch.columns.memory import overlapping
 from ndbatch.columns.protocol import Column, Cut, RowSpec
 
@@ -28,6 +28,9 @@ class Dense(Column):
 
     def __init__(self, values: Array) -> None:
         self.values = values
+
+    def count(self) -> int:
+        return len(self.values)
 
     def take(self, slots: Rows) -> Dense:
         return Dense(self.values.take(slots, 0))
@@ -70,6 +73,9 @@ class Dense(Column):
     def row(self, slot: int) -> Any:
         return self.values[slot]
 
+    def converted(self, convert: Callable[[Array], Array], spec: RowSpec) -> Dense:
+        return Dense(convert(self.values))
+
     def room(self, start: int, stop: int) -> Array:
         return self.values[start:stop]
 
@@ -80,6 +86,8 @@ class DenseSpec(RowSpec):
 
     #: The names that the values stand for, if they are categorical codes.
     categories: list[Any] | None = None
+    #: True where a nullable input has no value, if it has such gaps. What is stored there is junk.
+    missing: Array | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -94,6 +102,21 @@ class DenseSpec(RowSpec):
 
     def allocate(self, rows: RowList) -> Dense:
         return Dense(allocate((len(rows), *self.shape[1:]), self.dtype))
+
+    def chosen(self, rows: RowList) -> DenseSpec:
+        missing = None if self.missing is None else picked(self.missing, [rows], 0)
+        return replace(super().chosen(rows), missing=missing)
+
+    def cropped(self, axes: Sequence[RowList]) -> DenseSpec:
+        """Describe these places on the later axes only."""
+        missing = None if self.missing is None else picked(self.missing, axes)
+        return replace(self, shape=(self.shape[0], *map(len, axes)), missing=missing)
+
+    def joined(self, specs: Sequence[DenseSpec]) -> DenseSpec:
+        if all(spec.missing is None for spec in specs):
+            return super().joined(specs)
+        masks = [np.zeros(s.shape, bool) if s.missing is None else s.missing for s in specs]
+        return replace(super().joined(specs), missing=np.concatenate(masks))
 
 
 def dense_array(column: Column) -> Array:

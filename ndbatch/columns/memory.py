@@ -22,6 +22,13 @@ def gather_runs(memory: Array, addresses: Rows, lengths: Rows, dtype: DType) -> 
     return np.frombuffer(bytearray().join(map(memory.data.__getitem__, slices)), dtype)
 
 
+def take_runs(values: Array, starts: Rows, stops: Rows) -> Array:
+    """Return `values[starts[i]:stops[i]]` of a contiguous array with one axis, end to end."""
+    if not (lengths := stops - starts).any():
+        return np.empty(0, values.dtype)
+    return gather_runs(values.view(np.uint8), starts * values.itemsize, lengths, values.dtype)
+
+
 def scatter_runs(target: Array, starts: Rows, stops: Rows, values: Array) -> None:
     """Write `values` into `target[starts[i]:stops[i]]`, one run after another."""
     if len(values) < _LONG_RUN * len(starts):
@@ -30,6 +37,16 @@ def scatter_runs(target: Array, starts: Rows, stops: Rows, values: Array) -> Non
     done = 0
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
         target[start:stop] = values[done : (done := done + stop - start)]
+
+
+def gather_windows(array: Array, starts: Rows, length: int) -> Array:
+    """Return `array[start : start + length]` for each start, end to end."""
+    size = array.nbytes // len(array) * length
+    if not (array.flags.c_contiguous and 0 < size < 2**31) or array.dtype.hasobject:
+        return np.ascontiguousarray(array[np.add.outer(starts, np.arange(length)).reshape(-1)])
+    # Seen as one element, a window is copied at once.
+    windows = overlapping(array.reshape(-1).view(np.uint8), np.dtype(f"V{size}"), size // length)
+    return np.ndarray((len(starts) * length, *array.shape[1:]), array.dtype, windows[starts])
 
 
 def overlapping(memory: Array, dtype: DType, step: int = 1) -> Array:

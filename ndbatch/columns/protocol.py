@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ndbatch.allocation import allocate, stretches
-from ndbatch.arrays import Array, DType, RowList, Rows, Values, index_dtype, pointers_for
+from ndbatch.arrays import Array, DType, RowList, Rows, Values, as_slice, index_dtype, pointers_for
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,6 +34,10 @@ class Column(ABC):
     __slots__ = ()
 
     @abstractmethod
+    def count(self) -> int:
+        """Return the number of rows."""
+
+    @abstractmethod
     def take(self, slots: Rows) -> Self:
         """Return the rows in `slots`, in any order and with repeats."""
 
@@ -53,6 +57,10 @@ class Column(ABC):
     @abstractmethod
     def row(self, slot: int) -> Values:
         """Return one row, as a sample."""
+
+    @abstractmethod
+    def converted(self, convert: Callable[[Array], Array], spec: Any) -> Self:
+        """Return the same rows with each stored value converted, to the dtype of `spec`."""
 
     def densified(self) -> Column:
         """Return the rows with their zeros spelled out, if they are sparse."""
@@ -91,12 +99,16 @@ class RowSpec(ABC):
         """Return where rows start along the axis that storage divides into chunks."""
         return rows
 
-    def matches(self, other: Self) -> bool:
-        """Say whether rows of the same kind differ from these in nothing but their number."""
-        return (self.shape[1:], self.dtype) == (other.shape[1:], other.dtype)
+    def retyped(self, dtype: DType) -> Self:
+        """Describe the same rows in another dtype."""
+        return replace(self, dtype=dtype)
+
+    def chosen(self, rows: RowList) -> Self:
+        """Describe these rows only, in this order."""
+        return replace(self, shape=(len(rows), *self.shape[1:]))
 
     def joined(self, specs: Sequence[Self]) -> Self:
-        """Describe the rows of `specs`, which match these, end to end."""
+        """Describe the rows of `specs`, which differ from these only in number, end to end."""
         return replace(self, shape=(sum(spec.shape[0] for spec in specs), *self.shape[1:]))
 
 
@@ -145,6 +157,10 @@ class UnevenSpec(RowSpec):
     def bytes_of(self, rows: RowList) -> int:
         return self.values_in(rows) * self.value_bytes + len(rows) * self.pointers.itemsize
 
+    def chosen(self, rows: RowList) -> Self:
+        pointers = self.pointers_of(rows, index_dtype(self.values_in(rows)))
+        return replace(super().chosen(rows), pointers=pointers)
+
     def joined(self, specs: Sequence[Self]) -> Self:
         totals = pointers_for(np.array([spec.pointers[-1] for spec in specs])).tolist()
         dtype = index_dtype(totals[-1])
@@ -154,5 +170,4 @@ class UnevenSpec(RowSpec):
     def _bounds(self, rows: RowList) -> tuple[Array, Array]:
         if not isinstance(rows, range):
             return self.pointers.take(rows), self.pointers[1:].take(rows)
-        key = slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step)
-        return self.pointers[:-1][key], self.pointers[1:][key]
+        return self.pointers[:-1][as_slice(rows)], self.pointers[1:][as_slice(rows)]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ndbatch.allocation import allocate
-from ndbatch.arrays import Array, RowList, Rows, pointers_for, ranges
+from ndbatch.arrays import Array, DType, RowList, Rows, pointers_for, ranges
+from ndbatch.casting import filler
 from ndbatch.columns.memory import scatter_runs
 from ndbatch.columns.protocol import Column, Cut, UnevenSpec
 
@@ -32,9 +33,8 @@ class RaggedSpec(UnevenSpec):
         values = allocate((int(pointers[-1]), *self.shape[2:]), self.dtype)
         return RaggedRows(values, pointers[:-1], pointers[1:], self.pad_value)
 
-    def matches(self, other: RaggedSpec) -> bool:
-        forms = {(s.shape[2:], s.dtype, s.pad_value.tobytes()) for s in (self, other)}
-        return len(forms) == 1
+    def retyped(self, dtype: DType) -> RaggedSpec:
+        return replace(self, dtype=dtype, pad_value=filler("pad_value", self.pad_value[()], dtype))
 
     def joined(self, specs: Sequence[RaggedSpec]) -> RaggedSpec:
         spec, longest = super().joined(specs), max(spec.shape[1] for spec in specs)
@@ -53,19 +53,22 @@ class RaggedRows(Column):
     stops: Rows
     pad_value: Array
 
+    def count(self) -> int:
+        return len(self.starts)
+
     def take(self, slots: Rows) -> RaggedRows:
         starts, stops = self.starts.take(slots), self.stops.take(slots)
         return RaggedRows(self.values, starts, stops, self.pad_value)
 
     def put(self, starts: Rows, stops: Rows, rows: RaggedRows) -> None:
-        scatter_runs(self.values, self.starts[starts], self.stops[stops - 1], rows._end_to_end())
+        scatter_runs(self.values, self.starts[starts], self.stops[stops - 1], rows.end_to_end())
 
     @classmethod
     def concat(cls, columns: Sequence[RaggedRows], spare: int = 0) -> RaggedRows:
         """`spare` is room for that many more values after the last row."""
         values, pad_value = columns[0].values, columns[0].pad_value
         room = np.zeros((spare, *values.shape[1:]), values.dtype)
-        values = np.concatenate([*(column._end_to_end() for column in columns), room])
+        values = np.concatenate([*(column.end_to_end() for column in columns), room])
         pointers = pointers_for(np.concatenate([c.stops - c.starts for c in columns]))
         return RaggedRows(values, pointers[:-1], pointers[1:], pad_value)
 
@@ -76,7 +79,12 @@ class RaggedRows(Column):
     def row(self, slot: int) -> Array:
         return self.values[self.starts[slot] : self.stops[slot]].copy()
 
-    def _end_to_end(self) -> Array:
+    def converted(self, convert: Callable[[Array], Array], spec: RaggedSpec) -> RaggedRows:
+        pointers, values = pointers_for(self.stops - self.starts), convert(self.end_to_end())
+        return RaggedRows(values, pointers[:-1], pointers[1:], spec.pad_value)
+
+    def end_to_end(self) -> Array:
+        """Return the rows' values. They may be a view of the column's own."""
         if (self.starts[1:] == self.stops[:-1]).all():
             return self.values[self.starts[0] : self.stops[-1]]
         return self.values[ranges(self.starts, self.stops)]

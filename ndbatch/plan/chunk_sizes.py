@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ndbatch.arrays import Rows
-from ndbatch.columns import Column, CsrSpec, RaggedSpec, dense_array
+from ndbatch.columns import Column, Csr, CsrSpec, RaggedSpec, dense_array
 from ndbatch.plan.decks import chunks_of
 from ndbatch.plan.epoch import Plan
-from ndbatch.storage import DamagedChunk, Piece
+from ndbatch.storage import Beneath, DamagedChunk, Piece
 
 # A sparse row can lie across two chunks, so a matrix is shuffled in runs of this many.
 _SPARSE_RUN_CHUNKS = 4
@@ -29,6 +29,9 @@ _UNCHUNKED_SPARSE_VALUES = 2**14
 _UNCHUNKED_RAGGED_ROWS = 8
 _UNCHUNKED_DENSE_BYTES = 2**16
 _SAMPLED_ROWS = 16
+# A window that is longer than a chunk would cost many decodes. So such chunks are shuffled in runs
+# that are this many windows long.
+_RUN_WINDOWS = 2
 
 
 class StoredInput(NamedTuple):
@@ -36,12 +39,14 @@ class StoredInput(NamedTuple):
 
     pieces: Sequence[Piece]
     #: Reads rows. It is used only to size Python objects.
-    take: Callable[[Rows], Column]
+    take: Callable[[Rows], Column] | None
+    #: Its name in errors.
+    title: str = ""
 
 
 def leader_of(data: Sequence[StoredInput]) -> int | None:
     """Return the place of the data input whose chunks are shuffled: the first that has any."""
-    chunked = (any(p.chunk and p.spec.shape[0] for p in each.pieces) for each in data)
+    chunked = (any(p.chunked and p.spec.shape[0] for p in each.pieces) for each in data)
     return next((place for place, has_chunks in enumerate(chunked) if has_chunks), None)
 
 
@@ -51,11 +56,14 @@ def with_decks(plan: Plan, inputs: Sequence[StoredInput], leader: int, buffer_by
     A deck is sized as if every input were staged, and two decks were in memory at once. So neither
     the storage of the other inputs nor `num_workers` changes the order.
     """
+    if not all(map(_ascends, inputs[leader].pieces)):
+        raise ValueError(
+            f"shuffle='chunks' cannot follow the chunks of {inputs[leader].title}, a view whose "
+            "rows do not ascend in storage. Leave the view's rows as they are stored, and choose "
+            "them with rows=."
+        )
     pieces = [_sized_pieces(each) for each in inputs]
-    row_bytes = sum(
-        -(-sum(size * piece.spec.shape[0] for piece, size in each) // _rows(each))
-        for each in pieces
-    )
+    row_bytes = sum(map(_average_bytes, pieces))
     edges, chunk_rows = _edges(pieces[leader], joined=len(inputs[leader].pieces) > 1)
     chunks = chunks_of(plan.selection, edges)
     if plan.parts == 1 and plan.size * row_bytes <= buffer_bytes:
@@ -68,8 +76,14 @@ def with_decks(plan: Plan, inputs: Sequence[StoredInput], leader: int, buffer_by
     return replace(plan, chunks=chunks, decks=chunks.decks(rows, plan.parts))
 
 
-def _rows(pieces: list[tuple[Piece, int]]) -> int:
-    return sum(piece.spec.shape[0] for piece, _ in pieces)
+def _ascends(piece: Piece) -> bool:
+    beneath = piece.beneath
+    return not beneath or (beneath.rows_before is not None and all(map(_ascends, beneath.pieces)))
+
+
+def _average_bytes(pieces: list[tuple[Piece, int]]) -> int:
+    rows = sum(piece.spec.shape[0] for piece, _ in pieces)
+    return -(-sum(size * piece.spec.shape[0] for piece, size in pieces) // rows)
 
 
 def _sized_pieces(stored: StoredInput) -> list[tuple[Piece, int]]:
@@ -78,9 +92,24 @@ def _sized_pieces(stored: StoredInput) -> list[tuple[Piece, int]]:
     for piece in stored.pieces:
         if count := piece.spec.shape[0]:
             rows = range(first, first := first + count)
-            objects = _object_bytes(stored.take, rows) if piece.hdf5_objects else 0
+            if piece.beneath:
+                sized.append((piece, _stored_bytes(piece.beneath) * piece.beneath.stride))
+                continue
+            objects = _object_bytes(stored.take, rows) if piece.hdf5_objects and stored.take else 0
             sized.append((piece, _row_bytes(piece) + objects))
     return sized
+
+
+def _stored_bytes(beneath: Beneath) -> int:
+    """Return the bytes of the values that a view selects from an average stored row."""
+    spec, take = beneath.selected, beneath.take
+    if spec is None:
+        return _average_bytes(_sized_pieces(StoredInput(beneath.pieces, take)))
+    rows = range(spec.shape[0])
+    if isinstance(spec, CsrSpec) and take:
+        return math.ceil(_sampled(take, rows, _stored_values) * (spec.dtype.itemsize + 4)) + 4
+    objects = take and spec.dtype.kind == "O" and _object_bytes(take, rows)
+    return _row_bytes(Piece(spec)) + (objects or 0)
 
 
 def _row_bytes(piece: Piece) -> int:
@@ -95,16 +124,27 @@ def _row_bytes(piece: Piece) -> int:
 
 
 def _object_bytes(take: Callable[[Rows], Column], rows: range) -> int:
+    return int(_sampled(take, rows, lambda row: sum(map(sys.getsizeof, dense_array(row).flat))))
+
+
+def _stored_values(row: Column) -> int:
+    assert isinstance(row, Csr)
+    return len(row.data)
+
+
+def _sampled(take: Callable[[Rows], Column], rows: range, size: Callable[[Column], int]) -> float:
     sample, total = rows[:: -(-len(rows) // _SAMPLED_ROWS)], 0
     for row in sample:
         # Any other error may pass, and to carry on would give this rank an order of its own.
         with suppress(DamagedChunk):
-            total += sum(map(sys.getsizeof, dense_array(take(np.array([row]))).flat))
-    return total // len(sample)
+            total += size(take(np.array([row])))
+    return total / len(sample)
 
 
 def _edges(pieces: list[tuple[Piece, int]], joined: bool) -> tuple[Rows, int]:
     """Return the first row of each chunk and then the number of rows, and the rows in a chunk."""
+    if not joined and pieces[0][0].beneath:
+        return _view_edges(pieces[0][0].beneath)
     starts, count = [], 0
     for piece, row_bytes in pieces:
         starts.append(_starts(piece, row_bytes))
@@ -118,8 +158,26 @@ def _edges(pieces: list[tuple[Piece, int]], joined: bool) -> tuple[Rows, int]:
     return edges, piece.chunk
 
 
+def _view_edges(beneath: Beneath) -> tuple[Rows, int]:
+    """As `_edges`, in a view's own rows. A window belongs to the chunk of its first real row."""
+    assert beneath.rows_before is not None
+    pieces = _sized_pieces(StoredInput(beneath.pieces, None))
+    stored, chunk_rows = _edges(pieces, joined=len(beneath.pieces) > 1)
+    if (reach := beneath.length - 1) > chunk_rows:
+        run = -(-_RUN_WINDOWS * reach // chunk_rows)
+        stored, chunk_rows = np.append(stored[::run], stored[-1]), chunk_rows * run
+    edges = np.unique(beneath.rows_before(stored))
+    # Rows that are the steps of trajectories outnumber the stored ones.
+    return edges, max(1, chunk_rows // beneath.stride, int(edges[-1]) // len(stored))
+
+
 def _starts(piece: Piece, row_bytes: int) -> Rows:
     spec, count = piece.spec, piece.spec.shape[0]
+    if piece.beneath:
+        return _view_edges(piece.beneath)[0][:-1]
+    if piece.period:
+        steps = np.arange(0, piece.period, piece.chunk)
+        return np.add.outer(np.arange(0, count, piece.period), steps).reshape(-1)
     if isinstance(spec, CsrSpec):
         stored = max(1, int(spec.pointers[-1]))
         step = min(stored, _SPARSE_RUN_CHUNKS * (piece.chunk or 0) or _UNCHUNKED_SPARSE_VALUES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextvars import ContextVar
@@ -16,14 +17,17 @@ from ndbatch.arrays import is_number, scipy_holds
 from ndbatch.batchify.structure import like
 from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
-from ndbatch.samples.source_rows import Indices, Purpose, SourceRows
-from ndbatch.sources import Ragged, SourceView, open_view
+from ndbatch.sources import Ragged, tables
+from ndbatch.sources.libraries import is_from, package_of
+from ndbatch.spans.source_rows import Indices, Purpose, SourceRows
+from ndbatch.views import View, open_inputs
 
 #: While a loader reads a sample: what returns that sample's generator. It is not an argument, so
 #: that it also passes through wrappers such as torch's `Subset`.
 SAMPLE_RNG: ContextVar[Callable[[], np.random.Generator]] = ContextVar("SAMPLE_RNG")
 #: From a place in a list of indices to the sample there.
 Getter = Callable[[int], Any]
+_BY_COLUMN = ("pandas", "polars", "pyarrow")
 
 
 class Dataset(ABC):
@@ -149,6 +153,24 @@ class ArrayDataset(_Batched):
         return gets[0] if len(gets) == 1 else lambda place: tuple(get(place) for get in gets)
 
 
+def by_row(dataset: Any) -> Any:
+    """Return what a loader reads samples from. A table's own indexing gives columns."""
+    # A subclass may have indexing of its own.
+    library = package_of(
+        next(c for c in type(dataset).__mro__ if "__getitem__" in vars(c) or c is object)
+    )
+    if isinstance(dataset, View) or (tables.is_table(dataset) and library in _BY_COLUMN):
+        return ArrayDataset(dataset)
+    labelled = is_from({"pandas"}, {"Series"})(dataset) and library == "pandas"
+    if labelled and not np.array_equal(dataset.index, np.arange(len(dataset))):
+        warnings.warn(
+            "dataset is a pandas Series whose index is not 0, 1, 2, ..., so its samples are looked "
+            "up by label. To take them by position, pass ArrayDataset(series).",
+            stacklevel=3,
+        )
+    return dataset
+
+
 def plain_arrays(dataset: Any) -> list[Any] | None:
     """Return a dataset's arrays of numbers, if its stacked samples are just their rows."""
     if not (isinstance(dataset, ArrayDataset) and _is_batched(dataset)):
@@ -171,11 +193,9 @@ def plain_arrays(dataset: Any) -> list[Any] | None:
 
 def _column(title: str, value: Any) -> Any:
     """Return the rows of an input, or else a sequence of samples as it is."""
-    is_input = (
-        isinstance(value, Ragged | SourceView) or hasattr(value, "shape") or hasattr(value, "attrs")
-    )
+    is_input = isinstance(value, Ragged) or hasattr(value, "shape") or hasattr(value, "attrs")
     if is_input and not isinstance(value, Dataset):
-        return SourceRows(open_view(title, value, "N"))
+        return SourceRows(*open_inputs([(title, value)], "N"))
     indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not indexed or isinstance(value, Mapping | str | bytes):
         raise TypeError(

@@ -2,7 +2,7 @@
 
 from ndbatch.sources.array_like import inside_array_like
 from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.open import is_scalar, open_view
+from ndbatch.sources.open import is_scalar, open_source
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
 from ndbatch.sources.ragged import Ragged
 from ndbatch.sources.view import RowMap, SourceView
@@ -18,5 +18,5 @@ __all__ = [
     "batch_axis",
     "inside_array_like",
     "is_scalar",
-    "open_view",
+    "open_source",
 ]

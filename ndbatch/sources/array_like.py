@@ -6,18 +6,33 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from ndbatch.arrays import Array, RowList, Rows, numpy_dtype, rows_first, spelled_out, unmasked
-from ndbatch.columns import Dense, DenseSpec
+from ndbatch.arrays import (
+    Array,
+    DType,
+    RowList,
+    Rows,
+    numpy_dtype,
+    picked,
+    rows_first,
+    runs_of,
+    spelled_out,
+    unmasked,
+)
+from ndbatch.columns import Column, Dense, DenseSpec
+from ndbatch.columns.memory import take_runs
+from ndbatch.lazy import cached_property
 from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
-from ndbatch.sources.tiles import grid, tiles
+from ndbatch.sources.libraries import package_of
+from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
+from ndbatch.sources.tiles import Tile, grid, tiles
 from ndbatch.storage import Piece
 
 # One lock for all array-likes, since two of them can share a library that is not thread-safe, as
@@ -26,6 +41,11 @@ _LOCKS: dict[int, threading.RLock] = {}
 _thread = threading.local()
 # zarr holds about 2.5 KB of Python objects for each chunk of a read, however small the chunk is.
 _LEAST_CHUNK_BYTES = 2**12
+_UNMASK = "For a netCDF4 file, use open_hdf5(path, key, unpack=True), which gives NaN for them."
+
+
+class SparseRows(Exception):
+    """An array-like has answered with a sparse matrix."""
 
 
 def inside_array_like() -> bool:
@@ -34,7 +54,8 @@ def inside_array_like() -> bool:
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def alone() -> Iterator[None]:
+    """Keep other threads from reading any array-like."""
     outer = inside_array_like()
     with _LOCKS.setdefault(os.getpid(), threading.RLock()):
         try:
@@ -44,26 +65,47 @@ def _alone() -> Iterator[None]:
             _thread.inside = outer
 
 
+def answer(title: str, indexer: Any, key: Any) -> Any:
+    """Return `indexer[key]`, computed if it is dask's."""
+    with alone():
+        try:
+            values = indexer[key]
+            return values.compute() if package_of(type(values)) == "dask" else values
+        except StopIteration as error:  # It would look like the end of the epoch.
+            raise RuntimeError(f"{title} raised StopIteration") from error
+
+
 def open_array_like(title: str, array: Any, layout: str) -> Source:
-    """Return the source for an array-like, by whether it takes many rows at a time."""
-    with _alone():
+    """Return the source for an array-like. It raises `SparseRows` for one that is not dense."""
+    with alone():
         reader = _Reader(title, array, layout)
+    source = _best_source(reader) if reader.declared else None
+    if source is None and reader.follow_first_row():
+        source = _best_source(reader)
+    return source or _RowByRow(reader)
+
+
+def _best_source(reader: _Reader) -> Source | None:
+    """Return a source that reads many rows at a time, if the object gives them as it should."""
+    with alone():
         many = _ManyRows(reader)
     # An object that takes one row can answer an array of them with any error, or with its axes in
     # another order. A count that no other axis has shows the latter.
     count = next(n for n in itertools.count(2) if n not in reader.spec.shape[1:])
     if count > reader.spec.shape[0]:
-        return _RowByRow(reader)
+        return None
     try:
         many.take(np.arange(count))
+    except SparseRows:
+        raise
     except OSError as error:
         # A failed read may pass, and going on would give this rank another order than the rest.
         # But an object with a file for each row finds none for an array, and has no chunks.
         if many.chunked or not isinstance(error, FileNotFoundError):
             raise
-        return _RowByRow(reader)
+        return None
     except Exception:
-        return _RowByRow(reader)
+        return None
     return _SmallZarrChunks(reader) if _SmallZarrChunks.suits(reader, many) else many
 
 
@@ -71,37 +113,57 @@ class _Reader:
     """Indexes the object, and checks its answers against what it declares."""
 
     def __init__(self, title: str, array: Any, layout: str) -> None:
-        shape = tuple(map(int, array.shape))
+        self.declared = hasattr(array, "shape") and hasattr(array, "dtype")
+        shape = tuple(map(int, array.shape)) if hasattr(array, "shape") else (len(array),)
         self.title, self.array, self.axis = title, array, batch_axis(title, shape, layout)
         try:
-            self.spec = DenseSpec(rows_first(shape, self.axis), numpy_dtype(array.dtype))
+            dtype = numpy_dtype(array.dtype if self.declared else object)
+            # `str` names no length, and an array of it would cut each text to one character.
+            self.spec = DenseSpec(rows_first(shape, self.axis), _whole(dtype, dtype.itemsize > 0))
         except TypeError as error:
             raise TypeError(
                 f"{title} has dtype {array.dtype!r}, which numpy does not know ({error}). "
                 "Convert it to a numpy array first."
             ) from None
 
+    def follow_first_row(self) -> bool:
+        """Go by the first row if that is not as declared, and say whether it is not."""
+        try:
+            row = self._index(0)
+        except SparseRows:
+            raise
+        except Exception:  # The batch that needs the row will report it.
+            return False
+        fits = self.declared and self._fits(row)
+        if fits and row.shape == self.spec.shape[1:]:
+            return False
+        dtype = self.spec.dtype if fits else _whole(row.dtype, False)
+        self.spec = DenseSpec((self.spec.shape[0], *row.shape), dtype)
+        return True
+
     def get(
         self, rows: Rows | slice | int, shape: tuple[int, ...], box: tuple[slice, ...] = ()
     ) -> Array:
         """Return one row or many, or of those only a `box` on the other axes."""
-        axis, many = self.axis, not isinstance(rows, int)
-        key = (*(box or [slice(None)] * axis)[:axis], rows, *box[axis:]) if axis or box else rows
-        with _alone():
-            listed = isinstance(rows, np.ndarray)
-            indexer = getattr(self.array, "oindex", self.array) if listed else self.array
-            try:
-                values = unmasked(self.title, indexer[key])
-            except StopIteration as error:  # It would look like the end of the epoch.
-                raise RuntimeError(f"{self.title} raised StopIteration") from error
-        values = np.moveaxis(values, axis, 0) if many else values
+        values = self._index(rows, box)
+        values = values if isinstance(rows, int) else np.moveaxis(values, self.axis, 0)
         if values.shape != shape or not self._fits(values):
             raise ValueError(
                 f"{self.title} gave shape {values.shape} and dtype {values.dtype}, but declares "
-                f"{shape} and {self.spec.dtype}. Make its `shape` and `dtype` agree with its "
-                "indexing."
+                f"{shape} and {self.spec.dtype}, as its first row bears out. For a packed netCDF4 "
+                "variable, use open_hdf5(path, key, unpack=True). Otherwise make its `shape` and "
+                "`dtype` agree with its indexing."
             )
         return values
+
+    def _index(self, rows: Rows | slice | int, box: tuple[slice, ...] = ()) -> Array:
+        axis, listed = self.axis, isinstance(rows, np.ndarray)
+        key = (*(box or [slice(None)] * axis)[:axis], rows, *box[axis:]) if axis or box else rows
+        with alone():
+            indexer = getattr(self.array, "oindex", self.array) if listed else self.array
+            if scipy.sparse.issparse(values := answer(self.title, indexer, key)):
+                raise SparseRows(f"{self.title} gave sparse rows after dense ones")
+            return unmasked(self.title, values, _UNMASK)
 
     def _fits(self, values: Array) -> bool:
         if values.dtype == self.spec.dtype or self.spec.dtype.kind == "O":
@@ -113,6 +175,11 @@ class _Reader:
         return False
 
 
+def _whole(dtype: DType, sized: bool) -> DType:
+    """Return `dtype`, or objects in place of text that has no known longest size."""
+    return np.dtype(object) if dtype.kind in "SU" and not sized else dtype
+
+
 class _ManyRows(Source):
     """An array-like that gets a job's rows in one call, since it may cache no chunk between two."""
 
@@ -121,19 +188,18 @@ class _ManyRows(Source):
         chunks = getattr(array, "chunks", None)
         chunks = chunks if isinstance(chunks, tuple) else ()
         chunk = max(1, chunks[axis]) if chunks[axis:] and isinstance(chunks[axis], int) else None
-        self._reader, self._tiles = reader, []
+        self._reader = reader
+        self._tiles: list[Tile] = []
         band = step = (chunk or 1) * spec.row_bytes
         boxed = len(chunks) == len(spec.shape) and all(type(n) is int and n > 0 for n in chunks)
+        self._sides = rows_first(chunks, axis)[1:] if boxed else ()
         if boxed and hasattr(array, "oindex"):
             sides = spec.shape[1:], rows_first(chunks, axis)[1:]
             size = max(math.prod(chunks) * spec.dtype.itemsize, _LEAST_CHUNK_BYTES)
             band = step = max(band, math.prod(grid(*sides)) * _LEAST_CHUNK_BYTES)
             # With `oindex`, as zarr has, a band of many chunks can be read a few at a time.
-            if band > JOB_BYTES:
-                with suppress(Exception):  # It may take nothing but rows.
-                    corner = (slice(0, 1),) * (len(chunks) - 1)
-                    reader.get(np.arange(1), (1,) * len(chunks), corner)
-                    self._tiles, step = list(tiles(*sides, JOB_BYTES // size)), size
+            if band > JOB_BYTES and self._takes_boxes:
+                self._tiles, step = list(tiles(*sides, JOB_BYTES // size)), size
         hints = Hints(
             f"indexing of a {type(array).__name__}, a span at a time",
             stable=getattr(array, "read_only", False) is True,
@@ -142,7 +208,7 @@ class _ManyRows(Source):
             thread_bound=not chunk,
             scratch_bytes=3 * max(JOB_BYTES, step),
         )
-        groups, pieces = RowGroups(chunk or 1, band), [Piece(spec, chunk)]
+        groups, pieces = RowGroups(chunk or 1, band), [Piece(spec, chunk, sides=self._sides)]
         super().__init__(spec, hints, reads=(), groups=groups, pieces=pieces)
 
     def take(self, rows: Rows) -> Dense:
@@ -152,9 +218,43 @@ class _ManyRows(Source):
     def read_into(self, rows: RowList, out: Array) -> None:
         if len(self._tiles) < 2:
             return super().read_into(rows, out)
-        for tile in self._tiles:
-            room = tile.of(out)
-            room[...] = self._reader.get(spelled_out(rows), room.shape, tile.elements)
+        self._read_tiles(spelled_out(rows), self._tiles, out)
+
+    def take_runs(self, starts: Rows, stops: Rows) -> Column:
+        assert self.groups is not None
+        dtype, zarr = self.spec.dtype, package_of(type(self._reader.array)) == "zarr"
+        if not zarr or self.spec.shape[1:] or dtype.kind not in "biufc":
+            return super().take_runs(starts, stops)
+        # One slice serves each run of neighbouring chunks.
+        gaps = self.groups.of(starts[1:]) - self.groups.of(stops[:-1] - 1) > 1
+        found = []
+        for low, high in runs_of(np.append(0, gaps.cumsum())):
+            first, end = int(starts[low]), int(stops[high - 1])
+            line = np.ascontiguousarray(self._reader.get(slice(first, end), (end - first,)), dtype)
+            found.append(take_runs(line, starts[low:high] - first, stops[low:high] - first))
+        return Dense(np.concatenate(found, dtype=dtype))
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        if not self._takes_boxes:
+            return super().read_crop(rows, crop, out)
+        sides = self._sides or self.spec.shape[1:]
+        most = JOB_BYTES // max(_LEAST_CHUNK_BYTES, math.prod(sides) * self.spec.dtype.itemsize)
+        self._read_tiles(rows, tiles(self.spec.shape[1:], sides, most, crop), out)
+
+    @cached_property
+    def _takes_boxes(self) -> bool:
+        """Whether it can be indexed on the later axes too. It may take nothing but rows."""
+        rank = len(self._reader.spec.shape)
+        with suppress(Exception):
+            self._reader.get(np.arange(1), (1,) * rank, (slice(0, 1),) * (rank - 1))
+            return True
+        return False
+
+    def _read_tiles(self, rows: Rows, needed: Iterable[Tile], out: Array) -> None:
+        for tile in needed:
+            box, kept = tile.trimmed()
+            shape = (len(rows), *(side.stop - side.start for side in box))
+            tile.of(out)[...] = picked(self._reader.get(rows, shape, box), kept)
 
 
 class _SmallZarrChunks(_ManyRows):
@@ -168,8 +268,9 @@ class _SmallZarrChunks(_ManyRows):
     def suits(reader: _Reader, source: Source) -> bool:
         """A slice holds all the rows of its chunks, so those must have a known, small size."""
         small = source.groups is not None and source.groups.decoded_bytes <= JOB_BYTES // 2
-        library = type(reader.array).__module__.partition(".")[0]
-        return library == "zarr" and small and not source.spec.dtype.hasobject
+        return (
+            package_of(type(reader.array)) == "zarr" and small and not source.spec.dtype.hasobject
+        )
 
     def take(self, rows: Rows) -> Dense:
         assert self.groups is not None

@@ -10,58 +10,37 @@ from dataclasses import replace
 
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, disjoint, spelled_out
-from ndbatch.columns import Column, UnevenSpec
+from ndbatch.arrays import Array, RowList, Rows, disjoint, runs_of, spelled_out
+from ndbatch.columns import Column, Dense, UnevenSpec, dense_array
 from ndbatch.sources.memory.categorical import CategoricalSource
-from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
+from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 
 
-def join(sources: Sequence[Source]) -> Source:
-    """Return the rows of `sources`, which may be stored in any way, as one source."""
-    first = sources[0]
+def join(sources: Sequence[Source], noun: str = "files", *, direct: bool = False) -> Source:
+    """Return sources that differ only in length and storage as one. `noun` says what they are.
+
+    With `direct`, sources in which any row is cheap to reach are gathered from without a buffer.
+    That takes a call for each of them in each block, so it suits a few.
+    """
+    filled = [source for source in sources if source.spec.shape[0]]
+    if len(sources) == 1 or not filled:
+        return sources[0]
     categoricals = [source for source in sources if isinstance(source, CategoricalSource)]
-    for place, source in enumerate(sources):
-        spec, usual = source.spec, first.spec
-        mixed = isinstance(source, CategoricalSource) != isinstance(first, CategoricalSource)
-        if mixed or type(spec) is not type(usual) or not usual.matches(spec):
-            raise ValueError(
-                f"Input {place} ({source.hints.route}; {spec.shape} {spec.dtype}) cannot be joined "
-                f"to input 0 ({first.hints.route}; {usual.shape} {usual.dtype}). Joined inputs may "
-                "differ only in length and storage."
-            )
-    return CategoricalSource.join(categoricals) if categoricals else _Joined(sources)
+    if len(categoricals) == len(sources):
+        return CategoricalSource.join(categoricals)
+    routes = Counter(source.hints.route for source in filled).most_common()
+    route = "; ".join(f"{route} (in {n} of {len(filled)} {noun})" for route, n in routes)
+    kind = _Gathered if direct and not any(source.groups for source in filled) else _Grouped
+    return kind(sources, Hints.over(sources, route))
 
 
 class _Joined(Source):
-    """No row group lies across two of its sources."""
-
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Source], hints: Hints) -> None:
         self._sources = filled = [source for source in sources if source.spec.shape[0]]
         self._first_rows = list(itertools.accumulate((s.spec.shape[0] for s in filled), initial=0))
-        routes = Counter(source.hints.route for source in filled).most_common()
-        route = "; ".join(f"{route} (in {n} of {len(filled)} files)" for route, n in routes)
-        hints = Hints.over(sources, route)
-        # A job's rows are held once as they are read, and once end to end.
-        hints = replace(
-            hints, threads=max(1, hints.threads), scratch_bytes=hints.scratch_bytes + 2 * JOB_BYTES
-        )
-        starts = map(np.add, map(_group_starts, filled), self._first_rows)
-        decoded = max((s.groups.decoded_bytes for s in filled if s.groups), default=0)
-        super().__init__(
-            sources[0].spec.joined([source.spec for source in sources]),
-            hints,
-            reads=sources,
-            groups=RowGroups.at(np.concatenate([*starts, self._first_rows[-1:]]), decoded),
-            pieces=[piece for source in sources for piece in source.pieces],
-        )
-
-    def take(self, rows: Rows) -> Column:
-        columns = [source.take(spelled_out(own)) for source, own, _ in self._split(rows)]
-        return columns[0] if len(columns) == 1 else columns[0].concat(columns)
-
-    def read_into(self, rows: RowList, out: Array) -> None:
-        for source, own, stretch in self._split(rows):
-            source.read_into(own, out[stretch])
+        spec = sources[0].spec.joined([source.spec for source in sources])
+        pieces = [piece for source in sources for piece in source.pieces]
+        super().__init__(spec, hints, reads=sources, pieces=pieces)
 
     def request(self, starts: Rows, stops: Rows) -> int:
         starts, stops = disjoint(starts, stops)
@@ -74,6 +53,60 @@ class _Joined(Source):
             if (filled := high > low).any():
                 asked += source.request(low[filled], high[filled])
         return asked
+
+
+class _Gathered(_Joined):
+    """Any of its rows is cheap to reach."""
+
+    def take(self, rows: Rows) -> Column:
+        order, shares = self._shares(rows)
+        columns = [source.take(own) for source, own in shares]
+        if len(columns) == 1:
+            return columns[0]
+        return columns[0].concat(columns).take(order.argsort())
+
+    def take_windows(self, starts: Rows, length: int) -> Column:
+        order, shares = self._shares(starts)
+        if any(own.max() + length > source.spec.shape[0] for source, own in shares):
+            return super().take_windows(starts, length)
+        out, done = np.empty((len(starts), length, *self.spec.shape[1:]), self.spec.dtype), 0
+        for source, own in shares:
+            windows = dense_array(source.take_windows(own, length))
+            out[order[done : (done := done + len(own))]] = windows.reshape(len(own), *out.shape[1:])
+        return Dense(out.reshape(len(starts) * length, *out.shape[2:]))
+
+    def _shares(self, rows: Rows) -> tuple[Rows, list[tuple[Source, Rows]]]:
+        """Return the order that groups `rows` by source, and each source with its own numbers."""
+        owners = np.searchsorted(self._first_rows, rows, "right") - 1
+        order = owners.argsort(kind="stable")
+        shares = [(int(owners[order[a]]), rows[order[a:b]]) for a, b in runs_of(owners[order])]
+        return order, [(self._sources[n], own - self._first_rows[n]) for n, own in shares]
+
+
+class _Grouped(_Joined):
+    """No row group lies across two of its sources."""
+
+    def __init__(self, sources: Sequence[Source], hints: Hints) -> None:
+        # A job's rows are held once as they are read, and once end to end.
+        scratch = hints.scratch_bytes + 2 * JOB_BYTES
+        super().__init__(
+            sources, replace(hints, threads=max(1, hints.threads), scratch_bytes=scratch)
+        )
+        starts = map(np.add, map(_group_starts, self._sources), self._first_rows)
+        decoded = max((s.groups.decoded_bytes for s in self._sources if s.groups), default=0)
+        self.groups = RowGroups.at(np.concatenate([*starts, self._first_rows[-1:]]), decoded)
+
+    def take(self, rows: Rows) -> Column:
+        columns = [source.take(spelled_out(own)) for source, own, _ in self._split(rows)]
+        return columns[0] if len(columns) == 1 else columns[0].concat(columns)
+
+    def read_into(self, rows: RowList, out: Array) -> None:
+        for source, own, stretch in self._split(rows):
+            source.read_into(own, out[stretch])
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        for source, own, stretch in self._split(rows):
+            source.read_crop(spelled_out(own), crop, out[stretch])
 
     def _split(self, rows: RowList) -> Iterator[tuple[Source, RowList, slice]]:
         """Yield each source that holds some of `rows`, its numbers for them, and their places."""

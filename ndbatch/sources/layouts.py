@@ -1,4 +1,4 @@
-"""The `layout` argument: on which axis an input has its rows."""
+"""The `layout` and `axis` arguments: on which axis an input has its rows."""
 
 from __future__ import annotations
 
@@ -25,3 +25,24 @@ def require_rows_first(title: str, kind: str, layout: str) -> None:
             f"{title} is {kind}, which needs N first in layout, not {layout!r}. "
             "Put its rows first, and use a layout such as 'NT'."
         )
+
+
+def row_axis(title: str, kind: str, shape: tuple[int, ...], axis: int) -> int:
+    """Return a view's `axis`, counted from the first."""
+    count = 1 if kind == "ragged" else len(shape)
+    if not -count <= axis < count:
+        raise ValueError(
+            f"axis={axis} is out of range for {title}, whose shape is {shape[:count]}. "
+            f"Pass one from {-count} to {count - 1}."
+        )
+    if axis % count and kind == "sparse":
+        raise ValueError(
+            f"axis={axis} would make rows of the columns of {title}, which is sparse. Store its "
+            "transpose as CSR."
+        )
+    return axis % count
+
+
+def layout_for(axis: int) -> str:
+    """Return a layout that has the rows on `axis`, counted from the first."""
+    return "C" * axis + "N"

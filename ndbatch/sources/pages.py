@@ -50,8 +50,12 @@ def request_from_map(array: Array, starts: Rows, stops: Rows) -> int:
     if pages is None or not hasattr(mmap, "MADV_WILLNEED"):
         return 0
     offset = array.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
-    axes = [*zip(array.strides, array.shape, strict=True), (1, array.itemsize)]
-    return request_rows(partial(_advise, pages), offset, axes, starts, stops)
+    return request_rows(partial(_advise, pages), offset, axes_of(array), starts, stops)
+
+
+def axes_of(array: Array) -> list[tuple[int, int]]:
+    """Return the stride and the length of each axis of an array, and then of an element's bytes."""
+    return [*zip(array.strides, array.shape, strict=True), (1, array.itemsize)]
 
 
 def request_rows(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, final
+from typing import Protocol, TypeAlias, final
 
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, ranges, spelled_out
+from ndbatch.allocation import stretches
+from ndbatch.arrays import Array, RowList, Rows, picked, ranges, spelled_out
 from ndbatch.columns import Column, RowSpec, dense_array
 from ndbatch.storage import Piece
 
@@ -100,6 +102,10 @@ class Hints:
         )
 
 
+#: For each later axis of dense rows, the places that are read. They ascend, without repeats.
+Crop: TypeAlias = "Sequence[RowList]"
+
+
 class File(Protocol):
     """A file that a source reads."""
 
@@ -139,7 +145,7 @@ class Source(ABC):
         #: `None` if any row is as cheap to reach as any other.
         self.groups = groups
         self.pieces = tuple(pieces) or (Piece(spec),)
-        self.chunked = any(piece.chunk for piece in self.pieces)
+        self.chunked = any(piece.chunked for piece in self.pieces)
         self._files: list[File] = []
         for each in reads:
             self._files += each._files if isinstance(each, Source) else [each]
@@ -167,9 +173,35 @@ class Source(ABC):
         """
         out[...] = dense_array(self.take(spelled_out(rows)))
 
+    def take_windows(self, starts: Rows, length: int) -> Column:
+        """As `take_runs`, for dense rows without `groups`, and runs of one length."""
+        return self.take(np.add.outer(starts, np.arange(length)).reshape(-1))
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        """As `take`, for a crop of dense rows, into `out`.
+
+        Override it where the rest of a row need not be read.
+        """
+        for stretch in self.stretches(rows):
+            out[stretch] = picked(dense_array(self.take(rows[stretch])), crop)
+
     def request(self, starts: Rows, stops: Rows) -> int:
         """Ask the system to fetch runs of rows, in any order, and return the bytes asked for."""
         return 0
+
+    def request_crop(self, starts: Rows, stops: Rows, crop: Crop) -> int:
+        """As `request`, for what `read_crop` reads."""
+        most = 2 * math.prod(map(len, crop)) >= math.prod(self.spec.shape[1:])
+        return self.request(starts, stops) if most else 0
+
+    def stretches(self, rows: Rows) -> Iterator[slice]:
+        """Divide `rows` for a wrapper that keeps little of them, so that none is much to hold."""
+        size = 0 if self.groups else self.spec.bytes_of(rows)  # The engine sizes a job by groups.
+        return stretches(len(rows), max(1, len(rows) // max(1, size // JOB_BYTES)))
+
+    def undecoded(self) -> Source:
+        """Return a source of the same rows that leaves stored text as bytes, if it can."""
+        return self
 
     @property
     def notices_writes(self) -> bool:

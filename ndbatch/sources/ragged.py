@@ -55,6 +55,13 @@ class Ragged:
         return f"<Ragged: {len(self)} rows of up to {longest} {self._values.dtype}>"
 
 
+def ragged_of(values: Array, pointers: Rows, pad_value: Array) -> Ragged:
+    """Return a `Ragged` that takes over these arrays."""
+    rows = object.__new__(Ragged)
+    rows._values, rows._pointers, rows._pad_value = values, pointers, pad_value
+    return rows
+
+
 def _row(number: int, sequence: Any) -> Array:
     try:
         convert = from_lists if isinstance(sequence, list | tuple) else unmasked
@@ -91,8 +98,12 @@ def _end_to_end(rows: list[Array], pad_value: Any) -> Array:
 def open_ragged(title: str, rows: Ragged, layout: str) -> ColumnSource:
     """Return the source for a `Ragged`."""
     require_rows_first(title, "ragged", layout)
-    values, pointers, pad_value = rows._values, rows._pointers, rows._pad_value
-    shape = (len(rows), int(rows.lengths.max(initial=0)), *values.shape[1:])
+    return ragged_source(rows._values, rows._pointers, rows._pad_value)
+
+
+def ragged_source(values: Array, pointers: Rows, pad_value: Array) -> ColumnSource:
+    """Return the source whose row `i` is `values[pointers[i] : pointers[i + 1]]`."""
+    shape = (len(pointers) - 1, int(np.diff(pointers).max(initial=0)), *values.shape[1:])
     column = RaggedRows(values, pointers[:-1], pointers[1:], pad_value)
     spec = RaggedSpec(shape, values.dtype, pointers, pad_value)
     return ColumnSource(spec, column, "in memory, ragged")

@@ -8,12 +8,22 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ndbatch.arrays import Array, DType, Rows
+from ndbatch.arrays import (
+    Array,
+    DType,
+    RowList,
+    Rows,
+    compact,
+    count_below,
+    picked,
+    runs_of,
+    spelled_out,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +32,10 @@ class Tile:
 
     chunks: tuple[slice, ...]
     elements: tuple[slice, ...]
+    #: Where it goes in the rows that are read.
+    target: tuple[slice, ...]
+    #: In a crop: the places that are kept on each axis, counted from the tile's corner.
+    kept: tuple[RowList, ...] = ()
 
     @property
     def counts(self) -> list[int]:
@@ -29,18 +43,28 @@ class Tile:
         return [side.stop - side.start for side in self.chunks]
 
     def of(self, rows: Array) -> Array:
-        """Return the view of `rows` that this tile covers."""
-        return rows[(slice(None), *self.elements)]
+        """Return the view of `rows` that this tile fills."""
+        return rows[(slice(None), *self.target)]
 
-    def merge(self, picked: Array, dtype: DType, chunk: tuple[int, ...]) -> Array:
+    def trimmed(self) -> tuple[tuple[slice, ...], list[RowList]]:
+        """Return the smallest box of elements that holds what is kept, and its places there."""
+        if not self.kept:
+            return self.elements, []
+        box, places = [], []
+        for side, kept in zip(self.elements, self.kept, strict=True):
+            box.append(slice(side.start + int(kept[0]), side.start + int(kept[-1]) + 1))
+            places.append(_shifted(kept, int(kept[0])))
+        return tuple(box), places
+
+    def merge(self, stored: Array, dtype: DType, chunk: tuple[int, ...]) -> Array:
         """Turn bytes that are in the order (row, chunk, element) into this tile of the rows."""
-        counts, rank, rows = self.counts, len(chunk), len(picked)
-        values: Array = picked.reshape(-1).view(dtype).reshape(rows, *counts, *chunk)
+        counts, rank, rows = self.counts, len(chunk), len(stored)
+        values: Array = stored.reshape(-1).view(dtype).reshape(rows, *counts, *chunk)
         # Put each axis of the chunks beside the same axis of the grid, and merge the two.
         paired = [axis for k in range(1, rank + 1) for axis in (k, k + rank)]
         values = values.transpose(0, *paired).reshape(rows, *map(int.__mul__, counts, chunk))
         crop = [slice(side.stop - side.start) for side in self.elements]
-        return values[(slice(None), *crop)]
+        return picked(values, self.kept) if self.kept else values[(slice(None), *crop)]
 
 
 def grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[int, ...]:
@@ -48,16 +72,51 @@ def grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(-(-length // step) for length, step in zip(shape, chunk, strict=True))
 
 
-def tiles(shape: tuple[int, ...], chunk: tuple[int, ...], most: int) -> Iterator[Tile]:
-    """Cover the trailing axes `shape` with tiles of up to `most` chunks, or of one."""
-    runs: list[list[tuple[slice, slice]]] = []
-    for count, length, step in reversed(list(zip(grid(shape, chunk), shape, chunk, strict=True))):
-        width = max(1, min(count, most))
+def tiles(
+    shape: tuple[int, ...], chunk: tuple[int, ...], most: int, crop: Sequence[RowList] = ()
+) -> Iterator[Tile]:
+    """Cover the trailing axes `shape` with tiles of up to `most` chunks, or of one.
+
+    With a `crop`, they cover only the chunks that hold some of it.
+    """
+    sides = []
+    for axis in reversed(range(len(shape))):
+        length, step = shape[axis], chunk[axis]
+        places = crop[axis] if crop else range(length)
+        runs = _chunk_runs(places, step)
+        width = max(1, min(max((high - low for low, high in runs), default=0), most))
         most //= width
-        edges = [(low, min(low + width, count)) for low in range(0, count, width)]
-        runs.insert(0, [(slice(a, b), slice(a * step, min(b * step, length))) for a, b in edges])
-    for box in itertools.product(*runs):
-        yield Tile(tuple(side[0] for side in box), tuple(side[1] for side in box))
+        side = []
+        for first, end in runs:
+            for low in range(first, end, width):
+                high = min(low + width, end)
+                start, stop = count_below(places, np.array([low, high]) * step).tolist()
+                elements = slice(low * step, min(high * step, length))
+                kept = _shifted(places[start:stop], low * step)
+                side.append((slice(low, high), elements, slice(start, stop), kept))
+        sides.append(side)
+    for box in itertools.product(*reversed(sides)):
+        chunks, elements_of, target, kept_of = (tuple(side[k] for side in box) for k in range(4))
+        yield Tile(chunks, elements_of, target, kept_of if crop else ())
+
+
+def chunks_holding(places: RowList, step: int) -> Rows:
+    """Return the chunks, of `step` elements each, that hold any of the ascending `places`."""
+    if isinstance(places, range) and places.step <= step and places:
+        return np.arange(places[0] // step, places[-1] // step + 1)
+    return np.unique(spelled_out(places) // step)
+
+
+def _chunk_runs(places: RowList, step: int) -> list[tuple[int, int]]:
+    chunks = chunks_holding(places, step)
+    runs = runs_of(chunks - np.arange(len(chunks)))
+    return [(int(chunks[low]), int(chunks[high - 1]) + 1) for low, high in runs if high > low]
+
+
+def _shifted(places: RowList, origin: int) -> RowList:
+    if isinstance(places, range):
+        return range(places.start - origin, places.stop - origin, places.step)
+    return compact(places - origin)
 
 
 def row_runs(stored_chunk: tuple[int, ...], axis: int) -> tuple[Rows, int]:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 from ndbatch.arrays import Rows
 from ndbatch.columns import Column, RowSpec
@@ -13,16 +12,28 @@ from ndbatch.sources.protocol import Source
 from ndbatch.storage import Piece
 
 
-@dataclass(frozen=True, eq=False)
-class RowMap:
-    """Row `r` of a view is made from the `length` stored rows that start at `first(r)`."""
+class RowMap(ABC):
+    """Says which stored rows each row of a view is made from."""
 
-    first: Callable[[Rows], Rows]
-    length: int = 1
+    #: The stored rows in one row, and the runs that they are given as.
+    length = run_count = 1
 
+    @abstractmethod
     def stored(self, rows: Rows) -> Rows:
         """Return the stored rows of each of `rows`, end to end."""
-        return (self.first(rows)[:, None] + np.arange(self.length)).reshape(-1)
+
+    @abstractmethod
+    def extent(self, rows: range) -> range:
+        """Return a run of stored rows that has all those of `rows`."""
+
+    def runs(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Return the starts and stops of runs that hold those stored rows, with a line a row."""
+        starts = self.stored(rows).reshape(len(rows), -1)
+        return starts, starts + 1
+
+    def unbroken(self, rows: Rows) -> Rows | None:
+        """Return where each of `rows` starts, if each is `length` stored rows in a run."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +48,8 @@ class SourceView:
     row_map: RowMap | None = None
     #: `finish(stored, rows)` makes the view's `rows` from their `stored` rows, as by a reshape.
     finish: Callable[[Column, Rows], Column] | None = None
+    #: What the view does to the stored rows, in words for people.
+    description: str = ""
 
     @classmethod
     def plain(cls, source: Source) -> SourceView:
@@ -44,10 +57,20 @@ class SourceView:
         return cls(source, source.spec, source.pieces)
 
     def rows_from(
-        self, take: Callable[[Rows], Column], rows: Rows, slots: Rows | None = None
+        self,
+        take: Callable[[Rows], Column],
+        rows: Rows,
+        slots: Rows | None = None,
+        take_windows: Callable[[Rows, int], Column] | None = None,
     ) -> Column:
-        """Return the view's `rows`. `take` gets their stored rows, or else the `slots` of those."""
-        if slots is None:
-            slots = rows if self.row_map is None else self.row_map.stored(rows)
-        column = take(slots)
+        """Return the view's `rows`. `take` gets their stored rows, or else the `slots` of those.
+
+        `take_windows` is as the source's. It is a faster way to the same rows.
+        """
+        if slots is not None or (row_map := self.row_map) is None:
+            column = take(rows if slots is None else slots)
+        elif take_windows and (starts := row_map.unbroken(rows)) is not None:
+            column = take_windows(starts, row_map.length)
+        else:
+            column = take(row_map.stored(rows))
         return column if self.finish is None else self.finish(column, rows)

@@ -7,14 +7,15 @@ and the rest is for blocks and row pointers.
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ndbatch.arrays import RowList
-from ndbatch.columns import UnevenSpec, object_bytes
+from ndbatch.arrays import RowList, spelled_out
+from ndbatch.columns import Csr, CsrSpec, UnevenSpec, object_bytes
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import JOB_BYTES, Source
 from ndbatch.spans.demand import Demand
@@ -52,6 +53,8 @@ _MOST_JOB_GROWTH = 4
 _DEAR_HALVING = 1.3
 # Under a shuffle it does so once a whole-buffer span has this many rows of each group.
 _DEAR_GROUP_ROWS = 1.25
+# The size of chosen sparse columns is estimated from this many rows, and taken as a little more.
+_SAMPLED_ROWS, _SHARE_MARGIN = 16, 1.15
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,12 @@ def allocate(
     threads = _threads(sources, num_workers, buffer_bytes)
     job_room = min(_scratch_room(buffer_bytes) // max(1, threads), buffer_bytes // 2)
     every_demand = [_demand(source, fields, plan, job_room) for source in sources]
+    every_demand = [_with_share(demand, plan, buffer_bytes) for demand in every_demand]
     demands = [demand for demand in every_demand if demand.source.groups]
     row_bytes = sum(field.row_bytes(plan.selection) for field in fields) + _ROW_NUMBER_BYTES
-    batch_bytes = plan.batch_rows * (row_bytes + sum(demand.object_bytes for demand in demands))
+    objects = {demand.source: demand.object_bytes for demand in demands}
+    row_bytes += sum(objects.get(field.view.source, 0) * field.stored_rows for field in fields)
+    batch_bytes = plan.batch_rows * row_bytes
     _check_fits(plan, batch_bytes)
     # The larger a block, the thinner Python's overhead is spread; but its batches pin it.
     block_bytes = min(PINNED_BYTES, buffer_bytes)
@@ -172,6 +178,36 @@ def _demand(source: Source, fields: list[Field], plan: Plan, job_room: int) -> D
     return Demand(source, row_maps, object_bytes(partial(take_now, source), rows))
 
 
+def _with_share(demand: Demand, plan: Plan, buffer_bytes: int) -> Demand:
+    """Estimate how much of a sparse matrix its chosen columns are, if the whole would not fit."""
+    source, spec = demand.source, demand.source.spec
+    if not (source.groups and isinstance(spec, CsrSpec) and spec.bounded):
+        return demand
+    extent = demand.extent(plan.selection)
+    if (whole := demand.stored_bytes(extent)) <= buffer_bytes:
+        return demand
+    share = sampled_share(source, extent)
+    # Neighbouring rows can be unlike the rest, and a scan gains nothing from longer spans.
+    useful = not _in_order(plan) or whole * share <= buffer_bytes
+    return replace(demand, share=share) if useful else demand
+
+
+def sampled_share(source: Source, rows: range) -> float:
+    """Return about how much of their bound these rows of a sparse source store."""
+    sample, spec = spelled_out(rows[:: -(-len(rows) // _SAMPLED_ROWS)]), source.spec
+    with suppress(Exception):  # The batch that needs the row will report it.
+        found = take_now(source, sample)
+        assert isinstance(found, Csr) and isinstance(spec, CsrSpec)
+        return min(1.0, _SHARE_MARGIN * (len(found.data) + 1) / (spec.values_in(sample) + 1))
+    return 1.0
+
+
+def buffer_for_all_cores(source: Source) -> int:
+    """Return the smallest buffer that has room for every thread that helps to read a source."""
+    scratch = min(source.hints.threads, usable_cores()) * source.hints.scratch_bytes
+    return math.ceil(max(0, scratch - _SCRATCH_BYTES) / _SCRATCH_SHARE)
+
+
 def _threads(sources: list[Source], num_workers: int | None, buffer_bytes: int) -> int:
     hints = [source.hints for source in sources]
     if num_workers is None:
@@ -190,7 +226,11 @@ def _scratch_room(buffer_bytes: int) -> int:
 def _requests(demands: list[Demand], plan: Plan, buffer_bytes: int) -> dict[Source, Requests]:
     # The system itself reads ahead of a map that is read in order, and with less work.
     scanned = _in_order(plan) and plan.parts == 1 and plan.size == len(plan.selection.extent())
-    paged = [d for d in demands if d.source.hints.paged and (d.source.groups or not scanned)]
+    paged = [
+        d
+        for d in demands
+        if d.source.hints.paged and (d.source.groups or not (scanned and d.plain))
+    ]
     return {demand.source: requests_for(demand, buffer_bytes // len(paged)) for demand in paged}
 
 
@@ -237,8 +277,10 @@ def _least_held(demand: Demand, plan: Plan, room: int) -> RowList:
     """Return the selection's extent or its own stored rows, whichever takes less memory."""
     selection, extent = plan.selection, demand.extent(plan.selection)
     # Rows that cannot fit are not worth listing, nor are those that are the whole extent.
-    listed = len(selection) * max(demand.row_bytes(selection), SLOT_BYTES) <= room
-    if not listed or (isinstance(selection.rows, range) and len(selection) == len(extent)):
+    row_bytes = demand.row_bytes(selection) * demand.rows_each(selection, scattered=False)
+    listed = len(selection) * max(row_bytes, SLOT_BYTES, demand.run_number_bytes) <= room
+    whole = demand.plain and isinstance(selection.rows, range) and len(selection) == len(extent)
+    if not listed or whole:
         return extent
     own = demand.stored(selection.every())
     return own if Cached.memory(demand, own) < Cached.memory(demand, extent) else extent
@@ -246,11 +288,18 @@ def _least_held(demand: Demand, plan: Plan, room: int) -> RowList:
 
 def _span_size(staged: tuple[Staged, ...], plan: Plan, room: int, at_once: int) -> SpanSize:
     """Return spans such that `at_once` of them fill `room`, if their rows are of average size."""
-    row_bytes = sum(fetcher.demand.row_bytes(plan.selection) for fetcher in staged)
+    demands, scattered = [fetcher.demand for fetcher in staged], not (plan.decks or _in_order(plan))
+    counts = [demand.rows_each(plan.selection, scattered) for demand in demands]
+    # Each stored row has a slot. That of the first is counted with the row's numbers.
+    row_bytes = sum(
+        math.ceil(max(1, count) * (demand.row_bytes(plan.selection) + SLOT_BYTES)) - SLOT_BYTES
+        for demand, count in zip(demands, counts, strict=True)
+    )
     numbers = at_once * _ROW_NUMBER_BYTES + sum(
-        (at_once * SLOT_BYTES + _group_bytes(demand, plan, room, row_bytes * at_once))
-        * len(demand.row_maps)
-        for demand in (fetcher.demand for fetcher in staged)
+        at_once * SLOT_BYTES
+        + _group_bytes(demand, plan, room, row_bytes * at_once) * demand.run_count
+        + demand.run_number_bytes
+        for demand in demands
     )
     # Sorting a span is over before its rows arrive.
     peak = (at_once - 1) * row_bytes + max(row_bytes, _SORTING_BYTES) + numbers

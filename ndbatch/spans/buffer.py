@@ -6,17 +6,18 @@ own groups and those of the batches before it, and no extra pass is spent on sta
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ndbatch.allocation import allocate, computed, stretches
-from ndbatch.arrays import Array, RowList, Rows, pointers_for, ranges, run_edges, spelled_out
-from ndbatch.columns import Column
+from ndbatch.allocation import allocate, computed
+from ndbatch.arrays import Array, RowList, Rows, ranges, run_edges, spelled_out
+from ndbatch.columns import Column, Dense, dense_array
+from ndbatch.columns.memory import gather_windows
 from ndbatch.sources import Source
-from ndbatch.spans.demand import Demand, sort_with_places
+from ndbatch.spans.demand import Demand, sort_with_places, stretches_of_ranges
 
 # What a job spends on each row's numbers. It limits the narrow rows in a job.
 _JOB_ROW_BYTES = 32
@@ -87,6 +88,13 @@ class Buffer:
         """As `take`, by stored row, if `held` ascends."""
         return self.take(slots_of(self._held, stored))
 
+    def find_windows(self, starts: Rows, length: int) -> Column:
+        """As `find`, for runs of dense rows. A run of stored rows is a run of slots too."""
+        self._source.check()
+        return Dense(
+            gather_windows(dense_array(self._column), slots_of(self._held, starts), length)
+        )
+
     def runs(self, reads: Reads, low: int, high: int) -> tuple[Rows, Rows]:
         """Return the runs of stored rows that the jobs from `low` to `high` read."""
         groups = slice(reads.edges[low], reads.edges[high])
@@ -135,7 +143,7 @@ def job_layout(demand: Demand, stored: Rows, first_batch: int) -> tuple[Array, A
     distinct = _run_starts(stored, np.asarray)
     held = allocate((int(np.count_nonzero(distinct)),), demand.number_dtype)
     slots, count = allocate(places.shape, places.dtype), 0
-    for moved in _stretches_of_ranges(reads.starts, reads.stops):
+    for moved in stretches_of_ranges(reads.starts, reads.stops):
         rows = stored.take(moved)
         if len(held) == len(stored):
             numbers = np.arange(count, count + len(rows), dtype=slots.dtype)
@@ -157,16 +165,6 @@ def _run_starts(values: Array, label: Callable[[Array], Array]) -> Array:
         return changes if stretch.start else np.append(True, changes)
 
     return computed(len(values), bool, starts)
-
-
-def _stretches_of_ranges(starts: Rows, stops: Rows) -> Iterator[Rows]:
-    """Yield `ranges(starts, stops)` a stretch at a time."""
-    edges = pointers_for(stops - starts)
-    for stretch in stretches(int(edges[-1])):
-        low, high = edges.searchsorted([stretch.start + 1, stretch.stop]).tolist()
-        lengths = np.diff(edges[low - 1 : high + 1].clip(stretch.start, stretch.stop))
-        shifts = starts[low - 1 : high] - edges[low - 1 : high]
-        yield shifts.repeat(lengths) + np.arange(stretch.start, stretch.stop)
 
 
 def slots_of(held: RowList, stored: Rows) -> Rows:

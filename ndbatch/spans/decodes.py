@@ -23,7 +23,12 @@ def is_regular(demand: Demand, plan: Plan) -> bool:
     chunks = {piece.chunk for piece in demand.source.pieces}
     plain_order = not (plan.weights or plan.buckets or plan.decks)
     long_range = isinstance(plan.selection.rows, range) and plan.size > _MOST_LISTED_ROWS
-    return long_range and plain_order and demand.even and len(chunks) == 1
+    return long_range and plain_order and demand.even and len(chunks) == 1 and _chunks_known(demand)
+
+
+def _chunks_known(demand: Demand) -> bool:
+    """Say whether each piece's chunks follow from their length. Otherwise groups are counted."""
+    return not any(piece.beneath or piece.period for piece in demand.source.pieces)
 
 
 class ChunkCounter:
@@ -36,7 +41,9 @@ class ChunkCounter:
         self._chunked = np.array([piece.chunk is not None for piece in pieces])
         self._lengths = np.array([piece.chunk or 1 for piece in pieces])
         counts = -(-np.diff(self._first_offsets) // self._lengths) * self._chunked
-        self._first_chunks = pointers_for(counts)
+        self._by_groups = not _chunks_known(demand)
+        groups = demand.groups.of(self._first_rows[-1:] - 1) + 1
+        self._first_chunks = pointers_for(groups if self._by_groups else counts)
         self._needed = np.zeros(1, bool)  # It grows to a flag for each chunk.
         self._decodes, self._whole_epoch = 0.0, True
 
@@ -45,7 +52,7 @@ class ChunkCounter:
         touched = self._touched((rows, rows + 1) for _, rows in _strides(held))
         self._needed = self._needed | touched
         self._whole_epoch &= weight == 1
-        sparse = isinstance(self._spec, CsrSpec)
+        sparse = isinstance(self._spec, CsrSpec) and not self._by_groups
         self._decodes += weight * (self._by_job(held, reads) if sparse else int(touched.sum()))
 
     def times(self, plan: Plan) -> float:
@@ -109,6 +116,8 @@ class ChunkCounter:
 
     def _chunks(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
         """Return the first chunk of each run of rows, and the one after its last."""
+        if self._by_groups:
+            return self._demand.groups.of(starts), self._demand.groups.of(stops - 1) + 1
         low, high = self._spec.offsets(starts), self._spec.offsets(stops)
         (first, _), (last, chunked) = self._number(starts, low), self._number(stops - 1, high - 1)
         return first, np.where(high > low, last + chunked, first)

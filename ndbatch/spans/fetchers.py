@@ -61,6 +61,8 @@ class Fetch:
     run: Callable[[int], None] | None = None
     #: The stored rows that are read for a stretch of those jobs or, without any, of the rows.
     runs: Runs | None = None
+    #: Returns runs of dense rows of one length, given their first stored numbers.
+    take_windows: Callable[[Rows, int], Column] | None = None
 
 
 class Fetcher(ABC):
@@ -85,8 +87,12 @@ class Direct(Fetcher):
     """Gathers each block from the source, in which any row is cheap to reach."""
 
     def open(self, rows: Rows, first_batch: int) -> Fetch:
-        demand = self.demand
-        return Fetch(self.source.take, runs=lambda low, high: demand.runs(rows[low:high]))
+        demand, source = self.demand, self.source
+        return Fetch(
+            source.take,
+            runs=lambda low, high: demand.runs(rows[low:high]),
+            take_windows=source.take_windows,
+        )
 
     def cost(self, sample: SpanSample) -> Cost:
         return Cost("direct")
@@ -99,14 +105,23 @@ class Staged(Fetcher):
         held, slots, reads = self._layout(rows, first_batch)
         buffer = Buffer(self.source, held)
         take = buffer.find if slots is None else buffer.take
-        return Fetch(take, slots, reads, partial(buffer.fill, reads), partial(buffer.runs, reads))
+        return Fetch(
+            take,
+            slots,
+            reads,
+            partial(buffer.fill, reads),
+            partial(buffer.runs, reads),
+            buffer.find_windows,
+        )
 
     def memory(self, rows: Rows) -> int:
         """Return what a span of `rows` takes, by their true sizes."""
-        if self.demand.plain:
-            return self.demand.stored_bytes(rows) + len(rows) * SLOT_BYTES
-        starts, stops = self.demand.union(rows)
-        return int((self.demand.run_bytes(starts, stops) + (stops - starts) * SLOT_BYTES).sum())
+        demand = self.demand
+        if demand.single:
+            return demand.stored_bytes(demand.firsts(rows)) + len(rows) * SLOT_BYTES
+        starts, stops = demand.union(rows)
+        size = int(demand.run_bytes(starts, stops).sum() * demand.share)
+        return size + int((stops - starts).sum()) * SLOT_BYTES
 
     def cost(self, sample: SpanSample) -> Cost:
         counter, memory = ChunkCounter(self.demand) if self.source.chunked else None, 0
@@ -125,9 +140,10 @@ class Staged(Fetcher):
 
     def _layout(self, rows: Rows, first_batch: int) -> tuple[RowList, Array | None, Reads]:
         demand, span = self.demand, SpanShape(len(rows), first_batch)
-        if not demand.plain:
+        if not demand.single:
             held = demand.stored(rows)
             return held, None, ascending_layout(demand, held, *demand.first_needs(rows), span)
+        rows = demand.firsts(rows)
         run = range(rows[0], rows[-1] + 1)
         descents = ((rows[1:][s] <= rows[s]).any() for s in stretches(len(rows) - 1))
         if len(run) != len(rows) or any(descents):
@@ -157,6 +173,7 @@ class Cached(Fetcher):
         return demand.stored_bytes(held) + (0 if isinstance(held, range) else held.nbytes)
 
     def open(self, rows: Rows, first_batch: int) -> Fetch:
+        buffer = self._buffer
         if self._unread.any():
             groups, needs = self.demand.first_needs(rows)
             if (unread := self._unread[groups - self._first_group]).any():
@@ -164,9 +181,9 @@ class Cached(Fetcher):
                 reads = ascending_layout(
                     self.demand, self._held, *wanted, SpanShape(len(rows), first_batch)
                 )
-                fill, runs = partial(self._fill, reads), partial(self._buffer.runs, reads)
-                return Fetch(self._buffer.find, None, reads, fill, runs)
-        return Fetch(self._buffer.find)
+                fill, runs = partial(self._fill, reads), partial(buffer.runs, reads)
+                return Fetch(buffer.find, None, reads, fill, runs, buffer.find_windows)
+        return Fetch(buffer.find, take_windows=buffer.find_windows)
 
     def cost(self, sample: SpanSample) -> Cost:
         return Cost(

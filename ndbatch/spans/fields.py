@@ -1,4 +1,4 @@
-"""The `data` and `label` arguments: naming each input, and checking that they fit together."""
+"""An iterator's named inputs, and checking that they fit together."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ndbatch.arrays import DType, scipy_holds
 from ndbatch.casting import parse_dtype
 from ndbatch.columns import CsrSpec, RaggedSpec, RowSpec
 from ndbatch.plan import Buckets, Selection, bucket_rows
-from ndbatch.sources import SourceView, batch_axis, is_scalar, open_view
+from ndbatch.sources import SourceView
 
 _LIST = " A list of arrays is several inputs: to make them rows, use np.stack(...) or Ragged(...)."
 
@@ -55,9 +55,18 @@ class Field:
         """Whether it is read sparse and delivered dense."""
         return isinstance(self.spec, CsrSpec) and not self.sparse
 
+    @property
+    def stored_rows(self) -> int:
+        """The stored rows that each of its rows is made from."""
+        return self.view.row_map.length if self.view.row_map else 1
+
     def row_bytes(self, selection: Selection) -> int:
         """Return the memory for an average selected row: as read or as delivered, the larger."""
         read = -(-self.spec.bytes_of(selection.rows) // len(selection))
+        if self.view.finish:  # It may keep little of what is gathered for it.
+            stored = self.view.source.spec
+            each = stored.bytes_of(range(stored.shape[0])) // max(1, stored.shape[0])
+            read = max(read, each * self.stored_rows)
         if self.sparse:
             return read * -(-self.dtype.itemsize // self.spec.dtype.itemsize)
         itemsize = max(self.dtype.itemsize, self.spec.dtype.itemsize)
@@ -69,32 +78,6 @@ class Field:
         if self.width is not None:
             rest = (self.width, *rest[1:])
         return (*rest[: self.axis], rows, *rest[self.axis :])
-
-
-class FieldOpener:
-    """Opens an iterator's inputs. One that is passed twice, as to an autoencoder, is read once."""
-
-    def __init__(self, layout: str, dense: bool, adapter: Adapter) -> None:
-        self._layout, self._dense, self._adapter = layout, dense, adapter
-        self._opened: dict[int, Field] = {}
-
-    def open(self, role: str, inputs: Any, default_name: str, dtype: Any) -> list[Field]:
-        """Return the fields of the `data` or the `label` argument, as `role` says."""
-        fields = [self._field(role, *each) for each in _named(role, inputs, default_name).items()]
-        argument = "dtype" if role == "data" else "label_dtype"
-        fields = _with_dtypes(fields, argument, dtype, self._adapter)
-        return sorted(fields, key=lambda field: field.name) if self._adapter.sorts_names else fields
-
-    def _field(self, role: str, name: str, value: Any) -> Field:
-        earlier = self._opened.get(id(value))
-        # The user's own object may give other values each time, as an augmentation does.
-        if earlier is not None and not earlier.view.source.hints.foreign:
-            return replace(earlier, role=role, name=name)
-        view = open_view(f"{role} {name!r}", value, self._layout)
-        axis = batch_axis(f"{role} {name!r}", view.spec.shape, self._layout)
-        sparse = isinstance(view.spec, CsrSpec) and not self._dense
-        self._opened[id(value)] = Field(role, name, value, view, axis, view.spec.dtype, sparse)
-        return self._opened[id(value)]
 
 
 def common_length(fields: list[Field]) -> int:
@@ -135,29 +118,8 @@ def with_buckets(
     return [replace(field, width=widest.get(field.title)) for field in fields], buckets
 
 
-def _named(role: str, inputs: Any, default_name: str) -> dict[str, Any]:
-    if not isinstance(default_name, str):
-        raise TypeError(f"{role}_name={default_name!r} is not a string. Pass one such as {role!r}.")
-    if inputs is None:
-        return {}
-    # HDF5 groups and scipy's DOK matrices are mappings too, but each is one input.
-    if isinstance(inputs, Mapping) and not (hasattr(inputs, "attrs") or hasattr(inputs, "shape")):
-        for name in inputs:
-            if not isinstance(name, str):
-                raise TypeError(f"{role} has the key {name!r}. Name each input with a string.")
-        return dict(inputs)
-    if isinstance(inputs, list | tuple):
-        if not inputs:
-            return {}
-        one_input = is_scalar(inputs[0]) or all(isinstance(item, list | tuple) for item in inputs)
-        if not one_input:
-            if len(inputs) == 1:
-                return {default_name: inputs[0]}
-            return {f"_{place}_{default_name}": item for place, item in enumerate(inputs)}
-    return {default_name: inputs}
-
-
-def _with_dtypes(fields: list[Field], argument: str, dtype: Any, adapter: Adapter) -> list[Field]:
+def with_dtypes(fields: list[Field], argument: str, dtype: Any, adapter: Adapter) -> list[Field]:
+    """Return the fields with the dtypes that `argument` asks for."""
     names = [field.name for field in fields]
     wanted = dtype if isinstance(dtype, Mapping) else dict.fromkeys(names, dtype)
     if not fields and wanted is not dtype and dtype is not None:

@@ -161,6 +161,14 @@ class Pipeline:
                 batch.bucket_key = width
         return batches
 
+    def size_of(self, runs: list[Any]) -> int:
+        """Return about how much memory a prepared block holds."""
+        return sum(
+            array.nbytes if hasattr(array, "nbytes") else array.data.nbytes + array.indices.nbytes
+            for run in runs
+            for array in run
+        )
+
     def _transformed(
         self, transform: Transform, runs: list[Any], rows: int, epoch: Epoch, batch: int
     ) -> list[Any]:

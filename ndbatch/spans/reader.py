@@ -7,10 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,26 +43,47 @@ class ReaderArguments:
     adapter: Adapter
     num_workers: int | None
     buffer_bytes: int
+    #: Opens the fields' inputs again. Given that, a pickle holds no source and no buffer.
+    reopen: Callable[[list[Field], str], list[Field]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.reopen is None:
+            return vars(self)
+        return vars(self) | {"fields": [replace(f, view=cast(Any, None)) for f in self.fields]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.reopen is not None:
+            vars(self)["fields"] = self.reopen(self.fields, self.layout)
 
     def open(self, plan: Plan) -> tuple[Plan, Reader]:
         """Return the plan with any decks of chunks, and its reader."""
-        fields, leader = self.fields, None
+        fields, leader, made_from = self.fields, None, (self, plan) if self.reopen else None
         if plan.shuffle == "chunks":
-            inputs = [StoredInput(f.view.pieces, partial(take_now, f.view.source)) for f in fields]
+            inputs = [
+                StoredInput(f.view.pieces, partial(take_now, f.view.source), f.title)
+                for f in fields
+            ]
             place = leader_of(inputs[: sum(field.role == "data" for field in fields)])
             if place is not None:
                 plan, leader = with_decks(plan, inputs, place, self.buffer_bytes), fields[place]
         self.adapter.accept_parts(plan.parts, plan.part, plan.batch_size, plan.tail == "keep")
         pipeline = Pipeline(fields, self.layout, plan, self.transform, self.adapter)
         budget = allocate(pipeline, plan, leader, self.num_workers, self.buffer_bytes)
-        return plan, Reader(pipeline, budget, leader)
+        return plan, Reader(pipeline, budget, leader, made_from)
 
 
 class Reader:
     """Makes the batches of any epoch. It holds rows that were read ahead, but no position."""
 
-    def __init__(self, pipeline: Pipeline, budget: Budget, leader: Field | None) -> None:
-        self.pipeline, self.budget = pipeline, budget
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        budget: Budget,
+        leader: Field | None,
+        made_from: tuple[ReaderArguments, Plan] | None,
+    ) -> None:
+        self.pipeline, self.budget, self._made_from = pipeline, budget, made_from
         #: The field whose chunks are shuffled.
         self.leader = leader
         self._singly = pipeline.idle and budget.block_batches == 1 and not budget.ahead_bytes
@@ -77,6 +98,14 @@ class Reader:
         self._read_bound = budget.lone is not budget.paired
         # The first span of the epoch that should come next, if its reading has begun.
         self._opening: list[Span] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_made_from": self._made_from} if self._made_from else vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if made_from := state["_made_from"]:
+            state = vars(made_from[0].open(made_from[1])[1])
+        vars(self).update(state)
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[DataBatch], None, None]:
         """Yield the batches from `first` on, a block at a time. Closing it ends its threads."""
@@ -227,7 +256,7 @@ class Reader:
 
     def _measured(self, prepare: Callable[[], Prepared]) -> Prepared:
         prepared = prepare()
-        self._block_bytes = max(self._block_bytes, _size(prepared[0]), 1)
+        self._block_bytes = max(self._block_bytes, self.pipeline.size_of(prepared[0]), 1)
         return prepared
 
 
@@ -247,12 +276,3 @@ class _Stopwatch:
             handed = time.perf_counter()
             yield batches
             self._working += time.perf_counter() - handed
-
-
-def _size(runs: list[Any]) -> int:
-    """Return about how much memory a prepared block holds."""
-    return sum(
-        array.nbytes if hasattr(array, "nbytes") else array.data.nbytes + array.indices.nbytes
-        for run in runs
-        for array in run
-    )

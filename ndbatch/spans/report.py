@@ -56,7 +56,9 @@ def reports(fields: list[Field], epoch: Epoch, budget: Budget) -> list[FieldRepo
         FieldReport(
             field.title,
             field.form,
-            (source := field.view.source).hints.route,
+            "; ".join(
+                filter(None, [field.view.description, (source := field.view.source).hints.route])
+            ),
             costs[source],
             None if first[source] is field else first[source].title,
         )
@@ -102,7 +104,8 @@ def advice(fields: list[Field], plan: Plan, leader: Field | None, budget: Budget
             "batches will follow the order of the file. Raise buffer_bytes, or use shuffle=True."
         )
     if worst := repeated_decodes(fields, plan, budget):
-        yield f"{worst[0]} Raise buffer_bytes{_remedy(plan, worst[1] is leader)}."
+        words, field = worst
+        yield f"{words} Raise buffer_bytes{_remedy(plan, field is leader)}.{caching(field)}"
 
 
 def repeated_decodes(fields: list[Field], plan: Plan, budget: Budget) -> tuple[str, Field] | None:
@@ -120,6 +123,15 @@ def repeated_decodes(fields: list[Field], plan: Plan, budget: Budget) -> tuple[s
         return None
     order = "An exact shuffle" if exact else "shuffle='chunks'" if plan.shuffle else "This order"
     return f"{order} decodes each chunk of {worst.title} about {most:.0f} times an epoch.", worst
+
+
+def caching(field: Field) -> str:
+    """Return the advice to cache a field that is decoded repeatedly, if a cache can hold it."""
+    if field.view.source.spec.dtype.hasobject:
+        return ""
+    if field.stored_rows > 1:
+        return " Or decode it once, with .cache(folder) before .windows()."
+    return " Or decode it once, with view(...).cache(folder)."
 
 
 def _remedy(plan: Plan, leads: bool) -> str:

@@ -171,7 +171,7 @@ class Span:
         rows, columns = self._rows[stretch].copy(), []
         for view, fetch in self._fetches:
             slots = None if fetch.slots is None else fetch.slots[stretch]
-            columns.append(view.rows_from(fetch.take, rows, slots))
+            columns.append(view.rows_from(fetch.take, rows, slots, fetch.take_windows))
         return rows, columns
 
 

@@ -1,15 +1,23 @@
 """Every public name of version 0.1.0 is still there, and takes the same arguments."""
 
 import json
+import os
 import pickle
 
+import numpy as np
 import pytest
 
-from ndbatch import NDArrayIter, Ragged, open_hdf5
+from ndbatch import NDArrayIter, Ragged
 from tests.released.record import SIGNATURES, public_names, signature
 
 RECORDS = json.loads(SIGNATURES.read_text())
 DOORS = ("ndbatch.keras", "ndbatch.mxnet")
+ADDED = ("View", "concat", "view")
+WIDENED = {
+    "(path_or_paths_or_glob, key)": (
+        "(path_or_paths_or_glob, key, *, axis=0, join=None, unpack=False)"
+    )
+}
 
 
 @pytest.mark.parametrize(
@@ -22,15 +30,19 @@ def test_the_public_names_and_their_signatures_are_as_recorded(name):
         for key, value in RECORDS.items()
         if (key.startswith(name) if name in DOORS else not key.startswith(DOORS))
     }
-    assert {key: signature(item) for key, item in public_names(module)} == recorded
+    found = {key: signature(item) for key, item in public_names(module)}
+    assert {key: text for key, text in found.items() if key.split(".")[1] not in ADDED} == {
+        key: WIDENED.get(text, text) for key, text in recorded.items()
+    }
 
 
-def test_inputs_are_pickled_under_the_released_names(stored):
-    files = open_hdf5(stored([1, 2]).file.filename, "x")
-    for value, module, attributes in [
-        (Ragged([[1], [2]]), "ndbatch.sources.ragged", {"_pad_value", "_pointers", "_values"}),
-        (files, "ndbatch.sources.hdf5.files", {"paths", "key", "shape", "dtype", "_stamps"}),
-    ]:
-        assert (type(value).__module__, set(vars(value))) == (module, attributes)
-        twin = pickle.loads(pickle.dumps(value))
-        assert NDArrayIter(twin, batch_size=2).next().data[0].ravel().tolist() == [1, 2]
+def test_pickles_of_released_inputs_still_load(stored):
+    path, ragged = stored([1, 2]).file.filename, Ragged([[1], [2]])
+    assert type(ragged).__module__ == "ndbatch.sources.ragged"
+    assert set(vars(ragged)) == {"_pad_value", "_pointers", "_values"}
+    # A pickle holds the name of the class, and these attributes.
+    files, stat = pickle.loads(b"cndbatch.sources.hdf5.files\nFiles\n)R."), os.stat(path)
+    vars(files).update(paths=(path,), key="x", shape=(2,), dtype=np.dtype(int))
+    vars(files).update(_stamps=((stat.st_size, stat.st_mtime_ns),))
+    for value in pickle.loads(pickle.dumps([ragged, files])):
+        assert NDArrayIter(value, batch_size=len(value)).next().data[0].ravel().tolist() == [1, 2]

@@ -3,8 +3,9 @@ import time
 
 import numpy as np
 import pytest
+import scipy.sparse
 
-from ndbatch import NDArrayIter
+from ndbatch import NDArrayIter, open_hdf5
 from tests.support import Lazy, RowByRow, needs, python, same
 
 X = np.arange(3000.0).reshape(1000, 3)
@@ -29,7 +30,7 @@ def test_an_object_that_takes_one_row_is_asked_for_one_batch_at_a_time(error):
     source = Pairs(X[:, :2])
     for count, batch in enumerate(NDArrayIter(source, None, 2, True), 1):
         same(batch.data[0], X[batch.index, :2])
-        assert len(source.keys) == 1 + 2 * count
+        assert len(source.keys) == 2 + 2 * count  # Two at construction.
 
 
 def test_masked_values_are_not_delivered_as_data():
@@ -49,12 +50,78 @@ def test_an_unknown_object_is_read_on_the_loops_own_thread(stored):
         same(batch.data[0], X[batch.index])
 
 
-@pytest.mark.parametrize("claim", [{"shape": (1000, 4)}, {"dtype": np.dtype("i1")}])
-def test_an_object_that_is_not_what_it_declares_is_an_error(claim):
+def test_a_dtype_that_only_the_first_row_fits_is_an_error():
     source = Lazy(X)
-    vars(source).update(claim)
+    source.dtype = np.dtype("i1")
     with pytest.raises(ValueError, match=r"data 'data' gave shape .* but declares"):
         list(NDArrayIter(source, batch_size=100))
+
+
+@pytest.mark.parametrize("kind", [Lazy, RowByRow])
+@pytest.mark.parametrize("rows", [1, 1000])
+@pytest.mark.parametrize(
+    ("values", "claim", "dtype"),
+    [
+        (X, {"shape": (1000, 4)}, "f8"),
+        (X + 0.5, {"dtype": np.dtype("i2")}, "f8"),
+        (X, {"dtype": np.dtype("i2")}, "i2"),
+        (X.astype(str)[:, 0], {"dtype": str}, "O"),
+    ],
+)
+def test_the_first_row_overrules_only_what_it_does_not_fit(kind, rows, values, claim, dtype):
+    source = kind(values[:rows])
+    vars(source).update(claim)
+    source.shape = (rows, *source.shape[1:])
+    it = NDArrayIter(source, batch_size=rows)
+    assert it.provide_data[0].dtype == it.peek().data[0].dtype == dtype
+    same(it.next().data[0], values[:rows])
+
+
+def test_h5pys_own_views_give_their_values(stored):
+    records = np.rec.fromarrays([X[:, 0], X[:, 1:].sum(1)], names=["a", "b"])
+    texts = np.array([b"a", b"bcd"] * 500)
+    for wrapped, expected in [
+        (stored(X).astype("f4"), X.astype("f4")),
+        (stored(records).fields("b"), records["b"]),
+        (stored(records).fields(["b"]), records[["b"]]),
+        (stored(texts).asstr(), texts.astype(str)),
+    ]:
+        batch = NDArrayIter(wrapped, None, 100, True).next()
+        same(batch.data[0], expected[batch.index])
+
+
+@pytest.fixture
+def netcdf(tmp_path):
+    netcdf4 = pytest.importorskip("netCDF4")
+    with netcdf4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("t", 3)
+        for name, values in [("late", [101, 100.5, 99]), ("packed", [100.5, 101, 99]), ("gap", 0)]:
+            variable = file.createVariable(name, "i2", ("t",), fill_value=-9)
+            variable.scale_factor, variable.add_offset = 0.5, 100.0
+            variable[: 3 if values else 2] = values
+        file.createVariable("text", str, ("t",))[:] = np.array(["a", "bcd", ""], object)
+    with netcdf4.Dataset(tmp_path / "a.nc") as file:
+        yield file
+
+
+def test_netcdf_variables_give_what_they_give_netcdf4(netcdf):
+    batch = NDArrayIter(netcdf["packed"], netcdf["text"], 3).next()
+    assert [array.tolist() for array in batch] == [[100.5, 101, 99], ["a", "bcd", ""]]
+
+
+@pytest.mark.parametrize(("name", "values"), [("late", [101, 100.5, 99]), ("gap", [0, 0, np.nan])])
+def test_the_advice_for_a_netcdf_variable_that_is_refused_works(netcdf, name, values):
+    with pytest.raises(ValueError, match=r"open_hdf5\(path, key, unpack=True\)"):
+        list(NDArrayIter(netcdf[name]))
+    same(open_hdf5(netcdf.filepath(), name, unpack=True).read(), values)
+
+
+@pytest.mark.parametrize("chunks", [None, (70, 3)])
+def test_an_array_like_whose_rows_are_sparse_stays_sparse(chunks):
+    matrix = scipy.sparse.csr_matrix(X % 3)
+    for batch in NDArrayIter(Lazy(matrix, chunks=chunks), None, 64, True, buffer_bytes=9000):
+        assert scipy.sparse.issparse(batch.data[0])
+        same(batch.data[0], X[batch.index] % 3)
 
 
 class Flaky(Lazy):

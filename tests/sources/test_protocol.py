@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, Ragged, open_hdf5
+from ndbatch import NDArrayIter, Ragged, concat, open_hdf5
 from ndbatch.arrays import ranges
 from ndbatch.columns import Cut, Dense
 from ndbatch.sources import Hints, Source, SourceView
-from ndbatch.sources.join import join
-from ndbatch.sources.open import open_source
+from ndbatch.views import open_inputs
 from tests.sources.test_ragged import KINDS, sequences
 from tests.support import descriptors, padded, same, seeded
 from tests.test_contract import SOURCES, SPARSE
@@ -23,7 +22,7 @@ DENSE = [k for k in STORED if 2 in SOURCES[k][0] and k not in {*SPARSE, "big-end
 
 
 def opened(value):
-    return open_source("x", value, "N")
+    return open_inputs([("x", value)], "N")[0].source
 
 
 def batch_of(column):
@@ -49,8 +48,7 @@ def test_every_way_to_read_a_source_gives_the_same_rows(kind, stored, tmp_path):
 
 def joined_batches(values):
     for buffer_bytes in (0, 900, 2**20):
-        view = SourceView.plain(join(list(map(opened, values))))
-        yield from NDArrayIter(view, None, 7, True, buffer_bytes=buffer_bytes).repeat(2)
+        yield from NDArrayIter(concat(values), None, 7, True, buffer_bytes=buffer_bytes).repeat(2)
 
 
 @pytest.mark.parametrize("kinds", [DENSE, sorted(SPARSE)], ids=["dense", "sparse"])
@@ -77,7 +75,7 @@ def test_categoricals_from_anywhere_share_one_numbering(stored):
         file["x"].attrs["encoding-type"] = "categorical"
 
     labels = pytest.importorskip("pandas").Categorical(["b", "a"])
-    it = NDArrayIter(SourceView.plain(join([opened(labels), opened(stored(write))])), None, 5)
+    it = NDArrayIter(concat([labels, stored(write)]), None, 5)
     assert (it.categories, it.next()["data"].tolist()) == ({"data": [*"abc"]}, [1, 0, 0, -1, 2])
 
 
@@ -85,14 +83,14 @@ def test_categoricals_from_anywhere_share_one_numbering(stored):
     ("first", "second"),
     [
         (X, X[:, :2]),
-        (X, X.astype("f4")),
+        (X, X.astype("U1")),
         (X, scipy.sparse.csr_matrix(X)),
         (Ragged([[1]]), Ragged([[1]], pad_value=-1)),
     ],
 )
 def test_unlike_sources_are_not_joined(first, second):
-    with pytest.raises(ValueError, match=r"Input 1 .* cannot be joined to input 0"):
-        join([opened(first), opened(second)])
+    with pytest.raises(ValueError, match=r"Cannot join .* in input 1 .* in input 0"):
+        concat([first, second])
 
 
 class Negated(Source):

@@ -18,6 +18,7 @@ from ndbatch.sources.pages import map_of, request_rows
 from ndbatch.spans import lookahead
 from ndbatch.spans.demand import Demand
 from ndbatch.spans.fetchers import take_now
+from ndbatch.views import open_inputs
 from tests.support import same, write_csr, write_vlen
 
 resource = pytest.importorskip("resource")
@@ -126,7 +127,7 @@ def plain(array):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_rows_that_were_requested_need_no_more_of_the_disk(kind, stored, disk):
-    source, found = open_source("data", KINDS[kind](stored, disk), "NC"), []
+    source, found = open_inputs([("data", KINDS[kind](stored, disk))], "NC")[0].source, []
     # The first round also lists the chunks, and may fetch pages of the libraries' own code.
     for shift in (400, 200, 0):
         starts, lengths = np.array([1999, 499, 1000, 1500]) - shift, np.array([1, 3, 2, 1])

@@ -1,13 +1,12 @@
-"""Several fields on one source, through maps of rows. The contract suite has such views too."""
+"""Several fields on one source, through maps of rows."""
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ndbatch import ArrayDataset, NDArrayIter
+from ndbatch import ArrayDataset, NDArrayIter, view
 from ndbatch.ndarray_iter import reports_of
-from ndbatch.sources.open import open_source
-from tests.support import Lazy, mapped, same, traced_peak
+from tests.support import Lazy, same, traced_peak
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
 CHUNKS, STEPS = 100, 16
@@ -22,8 +21,8 @@ def table(stored):
 
 def forecast(value, count=COUNT):
     """Return views of 16 steps, and of the step after them."""
-    source = open_source("x", value, "N")
-    return mapped(source, np.arange(count), STEPS), mapped(source, np.arange(count) + STEPS)
+    windows = view(value).windows(STEPS + 1)[:count]
+    return windows[:, :-1], windows[:, -1]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -5,18 +5,26 @@ reading the file's bytes directly. `allow_list` says when that is safe.
 """
 
 from ndbatch.sources.hdf5.contents import Entry, contents
-from ndbatch.sources.hdf5.files import Files, open_files, open_hdf5
+from ndbatch.sources.hdf5.files import HELD_FILES, Files, SeenFile, items_in, seen_files, sources_in
 from ndbatch.sources.hdf5.open import open_item, recognises
+from ndbatch.sources.hdf5.outlines import columns_of, files_of, origin_of, outline_of
 from ndbatch.sources.hdf5.worker_files import ready_for_fork, reduce
 
 __all__ = [
+    "HELD_FILES",
     "Entry",
     "Files",
+    "SeenFile",
+    "columns_of",
     "contents",
-    "open_files",
-    "open_hdf5",
+    "files_of",
+    "items_in",
     "open_item",
+    "origin_of",
+    "outline_of",
     "ready_for_fork",
     "recognises",
     "reduce",
+    "seen_files",
+    "sources_in",
 ]

@@ -37,7 +37,11 @@ def contents(path: str, key: str = "/") -> Iterator[Entry]:
             elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
                 seen.add(item)
                 members = [(name, encodings.member(item, name)) for name in sorted(item, key=str)]
-                if encodings.is_matrix(item) or encodings.categorical(item):
+                if (
+                    encodings.is_matrix(item)
+                    or encodings.categorical(item)
+                    or encodings.nullable(item)
+                ):
                     own = [(name, each) for name, each in members if name in encodings.MEMBERS]
                     lines = [f"{n}: {_storage(p)}" for n, p in own if isinstance(p, h5py.Dataset)]
                     yield Entry(key, item, lines)

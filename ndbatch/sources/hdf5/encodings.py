@@ -1,14 +1,15 @@
-"""How AnnData and 10x Genomics lay out matrices and categoricals in HDF5."""
+"""How AnnData and 10x Genomics lay out matrices, categoricals and nullable columns in HDF5."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import h5py
 
 _MATRIX = ("data", "indices", "indptr")
-#: The members of a group that belong to its matrix or categorical.
-MEMBERS = (*_MATRIX, "shape", "codes", "categories")
+#: The members of a group that belong to its matrix, categorical or nullable column.
+MEMBERS = (*_MATRIX, "shape", "codes", "categories", "values", "mask")
 _LISTED = 30
 
 
@@ -35,10 +36,23 @@ def categorical(item: Any) -> tuple[Any, Any] | None:
     return item["codes"], names["values"] if isinstance(names, h5py.Group) else names
 
 
-def old_categories(dataset: Any) -> list[Any] | None:
-    """Return the names that AnnData 0.7 links to from a plain dataset of codes, if it is one."""
+def nullable(item: Any) -> tuple[Any, Any] | None:
+    """Return the datasets of a nullable column's values and mask, if `item` is one."""
+    kind = _text(item, "encoding-type") if isinstance(item, h5py.Group) else None
+    if not (kind and kind.startswith("nullable-")):
+        return None
+    found = member(item, "values"), member(item, "mask")
+    return found if all(isinstance(each, h5py.Dataset) for each in found) else None
+
+
+def old_categories(dataset: Any) -> Any:
+    """Return the dataset of names that AnnData 0.7 links to from a plain dataset of codes."""
     link = dataset.attrs.get("categories") if "categories" in dataset.attrs else None
-    return dataset.file[link][()].tolist() if isinstance(link, h5py.Reference) else None
+    is_codes = isinstance(link, h5py.Reference) and dataset.dtype.kind in "iu"
+    with suppress(KeyError, OSError, RuntimeError, ValueError):  # A copied dataset has a dead link.
+        if is_codes and getattr(names := dataset.file[link], "ndim", None) == 1:
+            return names
+    return None
 
 
 def member(group: Any, key: str | bytes) -> Any:
@@ -72,14 +86,9 @@ def matrix_shape(title: str, group: Any) -> tuple[int, ...]:
             # 10x stores genes by cells as CSC, which is cells by genes as CSR.
             return tuple(map(int, group["shape"][()][::-1]))
     raise TypeError(
-        f"{title} is the {name(group)}, which is not an AnnData CSR matrix or categorical, or a "
+        f"{title} is the {name(group)}, which is not an AnnData CSR matrix or column, or a "
         f"10x matrix. Pass one of its members: {members(group)}."
     )
-
-
-def decoded(text: bytes) -> str:
-    """Decode a string. Files that declare ASCII often hold UTF-8, and escapes keep other bytes."""
-    return text.decode("utf-8", "surrogateescape")
 
 
 def _text(item: Any, attribute: str) -> str | None:

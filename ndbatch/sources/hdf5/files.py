@@ -1,103 +1,90 @@
-"""`open_hdf5`: the same key in one file or many, as one input."""
+"""The datasets that `open_hdf5` names: finding them, and opening them for an iterator."""
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
-import numpy as np
 
-from ndbatch.arrays import DType, native
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.handle import Handle, absolute, changed, reopening, stamp
 from ndbatch.sources.hdf5.open import open_item
-from ndbatch.sources.hdf5.variable_length import values_dtype
-from ndbatch.sources.join import join
 from ndbatch.sources.protocol import Source
 
-# An input holds this many files open, and opens the others for each read.
-_HELD_FILES = 16
+#: An iterator holds this many of an input's files open, and opens the others for each read.
+HELD_FILES = 16
 
 
-@dataclass(frozen=True, repr=False)
 class Files:
-    """What `open_hdf5` returns. It holds nothing open: each iterator opens the files for itself."""
+    """What `open_hdf5` returned in version 0.1. Users' pickles name this class."""
 
     paths: tuple[str, ...]
     key: str
     shape: tuple[int, ...]
-    dtype: DType
     _stamps: tuple[tuple[int, int], ...]
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __repr__(self) -> str:
-        where = repr(self.paths[0]) if len(self.paths) == 1 else f"{len(self.paths)} files"
-        return f"<HDF5 {self.key!r} in {where}: {self.shape} {self.dtype}>"
+
+class SeenFile(NamedTuple):
+    """A file as `open_hdf5` saw it."""
+
+    path: str
+    stamp: tuple[int, int]
+
+    def check(self, key: object) -> None:
+        """Raise if it has changed since."""
+        if not os.path.exists(self.path) or stamp(os.stat(self.path)) != self.stamp:
+            raise changed(f"{key!r} of {self.path!r}")
 
 
-def open_files(title: str, files: Files, layout: str) -> Source:
-    """Return the source for what `open_hdf5` returned. Closing it, or dropping it, closes them."""
-    if len(files.paths) > 1 and len(files.shape) > 1 and layout[0] != "N":
-        raise ValueError(
-            f"{title} joins files along axis 0, but layout={layout!r} puts the rows on "
-            "another. Use a layout with N first."
-        )
-    sources = []
-    with ExitStack() as on_error:
-        for place, (path, seen) in enumerate(zip(files.paths, files._stamps, strict=True)):
-            if not os.path.exists(path) or stamp(os.stat(path)) != seen:
-                raise changed(f"{files.key!r} of {path!r}")
-            file = open_file(path)
-            if place < _HELD_FILES:
-                on_error.callback(file.close)
-                hold: Callable[[Any], Handle] = partial(Handle, opened_by_us=file)
-                sources.append(open_item(title, file[files.key], layout, hold))
-                continue
-            with reopening(file) as hold:
-                sources.append(open_item(title, file[files.key], layout, hold))
-        source = join(sources) if len(sources) > 1 and len(files) else sources[0]
-        on_error.pop_all()
-    return source
-
-
-def open_hdf5(path_or_paths_or_glob: Any, key: str) -> Files:
-    """Return `key` of one HDF5 file, or of many joined end to end, as an input for an iterator.
-
-    A list is joined in the order given, and a glob in natural order ("2.h5" before "10.h5"). The
-    result has a `shape` and a `dtype`, holds no file open, and can be pickled.
-
-    >>> import h5py, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     for number in (1, 2):
-    ...         with h5py.File(f"{folder}/{number}.h5", "w") as file:
-    ...             file["x"] = np.zeros((5, 3))
-    ...     open_hdf5(f"{folder}/*.h5", "x").shape
-    (10, 3)
-    """
-    if not isinstance(key, str):
-        raise TypeError(f"key={key!r} is not a string. Pass the name of a dataset, such as 'x'.")
-    paths, forms, stamps = _paths(path_or_paths_or_glob), [], []
+def seen_files(given: Any) -> tuple[SeenFile, ...]:
+    """Return the files that a path, a list of paths or a glob names."""
+    if isinstance(given, Files):
+        return tuple(map(SeenFile, given.paths, given._stamps))
+    paths = _paths(given)
     for path in paths:
-        with open_file(path) as file:
-            forms.append(_form(find(file, key)))
-        stamps.append(stamp(os.stat(path)))
-        (kind, shape, dtype), (first_kind, first_shape, first_dtype) = forms[-1], forms[0]
-        if (kind, shape[1:], dtype) != (first_kind, first_shape[1:], first_dtype):
-            raise ValueError(
-                f"{key!r} is {kind} {shape} {dtype} in {path!r}, but {first_kind} {first_shape} "
-                f"{first_dtype} in {paths[0]!r}. Joined files may differ only in length."
-            )
-    rows = sum(shape[0] for _, shape, _ in forms)
-    return Files(tuple(paths), key, (rows, *shape[1:]), dtype, tuple(stamps))
+        if not os.path.isfile(path):
+            open_file(path).close()  # For its error.
+    return tuple(SeenFile(path, stamp(os.stat(path))) for path in paths)
+
+
+def items_in(files: Sequence[SeenFile], key: str | tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield each dataset or group that `key` names in each file, after its name in errors."""
+    for seen in files:
+        seen.check(key)
+        with open_file(seen.path) as file:
+            for name in _keys(file, key):
+                yield f"{seen.path!r} ({name!r})", find(file, name)
+
+
+@contextmanager
+def sources_in(
+    title: str, files: Sequence[SeenFile], key: str | tuple[str, ...], layout: str, held: int
+) -> Iterator[list[Source]]:
+    """Lend a source for each of those items. Closing or dropping them closes the `held` files."""
+    sources: list[Source] = []
+    with ExitStack() as on_error:
+        for place, seen in enumerate(files):
+            seen.check(key)
+            file = open_file(seen.path)
+            with ExitStack() as now:
+                hold: Callable[[Any], Handle] = partial(Handle, opened_by_us=file)
+                if place < held:
+                    on_error.callback(file.close)
+                else:
+                    hold = now.enter_context(reopening(file))
+                sources += [open_item(title, file[name], layout, hold) for name in _keys(file, key)]
+        yield sources
+        on_error.pop_all()
 
 
 def open_file(path: str) -> Any:
@@ -131,6 +118,31 @@ def find(file: Any, key: str) -> Any:
     return group
 
 
+def _keys(file: Any, key: str | tuple[str, ...]) -> list[str]:
+    if not isinstance(key, str):
+        return [name for each in key for name in _keys(file, each)]
+    if glob.escape(key) == key or encodings.member(file, key) is not None:
+        return [key]
+    found = [""]
+    for pattern in filter(None, key.split("/")):
+        found = [f"{path}/{name}" for path in found for name in _matches(file, path, pattern)]
+    if not found:
+        start = re.split(r"[^/]*[*?[]", key)[0]
+        raise KeyError(
+            f"{file.filename!r} has no key that matches {key!r}. The keys in {start or '/'!r} are "
+            f"{encodings.members(find(file, start))}."
+        )
+    return sorted(found, key=_natural)
+
+
+def _matches(file: Any, path: str, pattern: str) -> list[str]:
+    if not isinstance(group := encodings.member(file, path or "/"), h5py.Group):
+        return []
+    if pattern in group or glob.escape(pattern) == pattern:
+        return [pattern] * (pattern in group)
+    return [name for name in group if isinstance(name, str) and fnmatch.fnmatchcase(name, pattern)]
+
+
 def _paths(given: Any) -> list[str]:
     if isinstance(given, str | bytes | os.PathLike):
         pattern = os.path.expanduser(os.fsdecode(given))
@@ -150,22 +162,3 @@ def _paths(given: Any) -> list[str]:
 def _natural(path: str) -> tuple[list[Any], str]:
     words = re.split("([0-9]+)", path)
     return [int(word) if place % 2 else word for place, word in enumerate(words)], path
-
-
-def _form(item: Any) -> tuple[str, tuple[int, ...], DType]:
-    """Return the kind, the shape and the dtype that `item` is delivered with."""
-    if categorical := encodings.categorical(item):
-        return "categorical", categorical[0].shape, np.dtype(np.int64)
-    if isinstance(item, h5py.Group):
-        return "sparse", encodings.matrix_shape("The key", item), native(item["data"].dtype)
-    if not getattr(item, "shape", None):
-        raise ValueError(
-            f"{item.name!r} of {item.file.filename!r} is a scalar or a type, so it has no rows. "
-            "Name a dataset with at least one axis."
-        )
-    if (names := encodings.old_categories(item)) is not None:
-        return f"codes for {names}", item.shape, item.dtype  # Other names would mislabel rows.
-    if (values := values_dtype(item)) is not None:
-        return "ragged", item.shape, values
-    dtype = np.dtype(object) if h5py.check_string_dtype(item.dtype.base) else item.dtype.base
-    return "dense", (*item.shape, *item.dtype.shape), dtype

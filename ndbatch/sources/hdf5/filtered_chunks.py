@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -17,8 +18,8 @@ from ndbatch.sources.hdf5.filters import Decoder, load_plugins
 from ndbatch.sources.hdf5.grouped import STRIDE, GroupedDataset, groups_holding
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import StoredPlaces, request_bands
-from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups
-from ndbatch.sources.tiles import Tile, grid, row_runs, tiles
+from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups
+from ndbatch.sources.tiles import Tile, chunks_holding, grid, row_runs, tiles
 from ndbatch.storage import Piece
 
 # Below this size a chunk costs more in Python than in decoding, and threads fight for the GIL.
@@ -61,20 +62,19 @@ class ChunkedDataset(GroupedDataset):
             scratch_bytes=2 * max(JOB_BYTES, chunk_bytes) + 3 * JOB_BYTES,
         )
         groups = RowGroups(chunk[0], math.prod(grid(spec.shape[1:], chunk[1:])) * chunk_bytes)
-        super().__init__(spec, hints, reads=[handle], groups=groups, pieces=[Piece(spec, chunk[0])])
+        piece = Piece(spec, chunk[0], sides=chunk[1:])
+        super().__init__(spec, hints, reads=[handle], groups=groups, pieces=[piece])
 
     def read_into(self, rows: RowList, out: Array) -> None:
         bands, length = groups_holding(rows, self.groups.rows), self.groups.rows
         if self._whole_rows and len(rows) == len(bands) * length:
             return self.read_whole(bands, out)
-        for tile in self._tiles:
-            decoded = self._decode(bands, tile).reshape(-1)
-            step = max(1, min(STRIDE, JOB_BYTES * len(bands) * length // len(decoded)))
-            for low in range(0, len(rows), step):
-                band, within = np.divmod(spelled_out(rows[low : low + step]), length)
-                picked = self._pick(decoded, tile, bands.searchsorted(band), within)
-                tile.of(out)[low : low + step] = picked
-            del decoded  # Before the next one is made.
+        self._read_tiles(rows, bands, self._tiles, out)
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        most = JOB_BYTES // self._decoder.chunk_bytes
+        needed = tiles(self.spec.shape[1:], self._trailing, most, crop)
+        self._read_tiles(rows, groups_holding(rows, self.groups.rows), needed, out)
 
     def read_whole(self, groups: Rows, out: Array) -> None:
         plain, planes = out.reshape(len(groups), -1).view(np.uint8), self._decoder.planes
@@ -90,6 +90,24 @@ class ChunkedDataset(GroupedDataset):
             return self._places.request(starts, stops)
         tables = self._index.offsets, self._index.sizes
         return request_bands(self._handle, *tables, self.groups.rows, starts, stops)
+
+    def request_crop(self, starts: Rows, stops: Rows, crop: Crop) -> int:
+        if self._index is None:
+            return super().request_crop(starts, stops, crop)
+        tables = self._index.offsets, self._index.sizes
+        cells = list(map(chunks_holding, crop, self._trailing))
+        return request_bands(self._handle, *tables, self.groups.rows, starts, stops, cells)
+
+    def _read_tiles(self, rows: RowList, bands: Rows, needed: Iterable[Tile], out: Array) -> None:
+        length = self.groups.rows
+        for tile in needed:
+            decoded = self._decode(bands, tile).reshape(-1)
+            step = max(1, min(STRIDE, JOB_BYTES * len(bands) * length // len(decoded)))
+            for low in range(0, len(rows), step):
+                band, within = np.divmod(spelled_out(rows[low : low + step]), length)
+                picked = self._pick(decoded, tile, bands.searchsorted(band), within)
+                tile.of(out)[low : low + step] = picked
+            del decoded  # Before the next one is made.
 
     def _decode(self, bands: Rows, tile: Tile, out: Array | None = None) -> Array:
         """Return a line of bytes for each of the tile's chunks in each band, in `out` if given."""

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import math
+from collections.abc import Iterable
 
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, rows_first, runs_of, spelled_out
+from ndbatch.arrays import Array, RowList, Rows, as_text, picked, rows_first, runs_of, spelled_out
 from ndbatch.columns import DenseSpec, object_bytes
-from ndbatch.sources.hdf5.encodings import decoded
 from ndbatch.sources.hdf5.grouped import STRIDE, GroupedDataset, groups_holding
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import StoredPlaces
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
-from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups
-from ndbatch.sources.tiles import tiles
+from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
+from ndbatch.sources.tiles import Tile, tiles
 from ndbatch.storage import Piece
 
 # Reading this much more costs about as much as one more call of h5py.
@@ -31,8 +32,8 @@ class SlicedDataset(GroupedDataset):
         dataset = handle.dataset
         self._handle, self._axis, self._verifier = handle, axis, ChunkVerifier(handle, axis)
         self._places = StoredPlaces(handle, axis)
-        self._strings = h5py.check_string_dtype(dataset.dtype.base) is not None
-        dtype = np.dtype(object) if self._strings else dataset.dtype.base
+        self._decodes = h5py.check_string_dtype(dataset.dtype.base) is not None
+        dtype = np.dtype(object) if self._decodes else dataset.dtype.base
         self.spec = spec = DenseSpec(
             rows_first((*dataset.shape, *dataset.dtype.shape), axis), dtype
         )
@@ -56,28 +57,23 @@ class SlicedDataset(GroupedDataset):
             threads=1,  # h5py has one lock.
             scratch_bytes=3 * max(JOB_BYTES, chunk_bytes),
         )
-        piece = Piece(spec, dataset.chunks and self._chunk[0], hdf5_objects=dtype.hasobject)
+        sides = (*self._chunk[1:], *dataset.dtype.shape) if dataset.chunks else ()
+        piece = Piece(spec, dataset.chunks and self._chunk[0], dtype.hasobject, sides)
         super().__init__(spec, hints, reads=[handle], groups=self.groups, pieces=[piece])
 
     def read_into(self, rows: RowList, out: Array) -> None:
-        groups, axis, done = groups_holding(rows, self.groups.rows), self._axis, 0
-        with self._handle.opened() as dataset:
-            self._verifier.verify(dataset, groups_holding(rows, self._chunk[0]))
-            # One slice serves each run of neighbouring groups.
-            for _, high in runs_of(groups - np.arange(len(groups))):
-                end = (int(groups[high - 1]) + 1) * self.groups.rows
-                own = slice(done, done := bisect.bisect_left(rows, end, done, key=int))
-                wanted = rows[own]
-                first = int(wanted[0])
-                for tile in self._tiles:
-                    key = list(tile.elements)
-                    key.insert(axis, slice(first, int(wanted[-1]) + 1))
-                    values = dataset[tuple(key)]
-                    values = np.moveaxis(values, axis, 0) if axis else values
-                    step = max(1, min(STRIDE, JOB_BYTES * len(values) // max(1, values.nbytes)))
-                    for low in range(0, len(wanted), step):
-                        picked = values[spelled_out(wanted[low : low + step]) - first]
-                        tile.of(out[own])[low : low + step] = self._plain(picked)
+        self._read_tiles(rows, self._tiles, out)
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        if len(crop) >= len(self._chunk):  # h5py reads an element that is an array whole.
+            return super().read_crop(rows, crop, out)
+        needed = tiles(self.spec.shape[1:], self._chunk[1:], self._tile_chunks, crop)
+        self._read_tiles(rows, list(needed), out)
+
+    def undecoded(self) -> Source:
+        twin = copy.copy(self)
+        twin._decodes = False
+        return twin
 
     def read_whole(self, groups: Rows, out: Array) -> None:
         length = self.groups.rows
@@ -94,15 +90,36 @@ class SlicedDataset(GroupedDataset):
         stops = -(-stops // length) * length if self.chunked else stops + length
         return self._places.request(starts // length * length, stops.clip(0, self.spec.shape[0]))
 
+    def _read_tiles(self, rows: RowList, needed: Iterable[Tile], out: Array) -> None:
+        groups, axis, done = groups_holding(rows, self.groups.rows), self._axis, 0
+        with self._handle.opened() as dataset:
+            self._verifier.verify(dataset, groups_holding(rows, self._chunk[0]))
+            # One slice serves each run of neighbouring groups.
+            for _, high in runs_of(groups - np.arange(len(groups))):
+                end = (int(groups[high - 1]) + 1) * self.groups.rows
+                own = slice(done, done := bisect.bisect_left(rows, end, done, key=int))
+                wanted = rows[own]
+                first = int(wanted[0])
+                for tile in needed:
+                    box, kept = tile.trimmed()
+                    key = list(box)
+                    key.insert(axis, slice(first, int(wanted[-1]) + 1))
+                    values = dataset[tuple(key)]
+                    values = np.moveaxis(values, axis, 0) if axis else values
+                    step = max(1, min(STRIDE, JOB_BYTES * len(values) // max(1, values.nbytes)))
+                    for low in range(0, len(wanted), step):
+                        found = values[spelled_out(wanted[low : low + step]) - first]
+                        tile.of(out[own])[low : low + step] = self._plain(picked(found, kept))
+
     def _divide(self, rows: int, row_bytes: int, trailing: tuple[int, ...]) -> int:
         """Set the groups and the tiles, and return what a group reads of one chunk."""
         size = rows * math.prod(self._chunk[1:]) * (row_bytes // max(1, math.prod(trailing)))
-        most = JOB_BYTES // max(1, size)
+        self._tile_chunks = most = JOB_BYTES // max(1, size)
         self._tiles = list(tiles(trailing, self._chunk[1:], most)) if all(trailing) else []
         self.groups = RowGroups(rows, rows * row_bytes)
         return size
 
     def _plain(self, values: Array) -> Array:
-        if not self._strings:
+        if not self._decodes:
             return values
-        return np.array(list(map(decoded, values.ravel().tolist())), object).reshape(values.shape)
+        return np.array(list(map(as_text, values.ravel().tolist())), object).reshape(values.shape)

@@ -18,9 +18,10 @@ from ndbatch.columns.memory import gather_runs, overlapping
 from ndbatch.sources.hdf5.allow_list import require
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import contiguous_axes, request
-from ndbatch.sources.pages import grid_places, request_rows
-from ndbatch.sources.protocol import Hints, Source
-from ndbatch.sources.tiles import row_runs, tiles
+from ndbatch.sources.pages import axes_of, grid_places, request_rows
+from ndbatch.sources.protocol import Crop, Hints, Source
+from ndbatch.sources.strided import Reshape, Strided
+from ndbatch.sources.tiles import Tile, row_runs, tiles
 from ndbatch.storage import Piece
 
 # A map needs no descriptor, so even a file that is not held open keeps its own. But Linux allows a
@@ -37,7 +38,8 @@ class _Mapped(Source):
         spec = DenseSpec(rows_first(dataset.shape, axis), dataset.dtype)
         # The thread works out the next span's order while the loop's thread gathers.
         hints = Hints(f"HDF5 fast path: {route}", paged=True, stable=True, threads=1)
-        piece = Piece(spec, dataset.chunks and dataset.chunks[axis])
+        chunk = rows_first(dataset.chunks, axis) if dataset.chunks else ()
+        piece = Piece(spec, chunk[0] if chunk else None, sides=chunk[1:])
         super().__init__(spec, hints, reads=[handle], pieces=[piece])
         self._handle, self._axis, self._place = handle, axis, (offset, size)
         self._map: Array | None = None
@@ -64,13 +66,17 @@ class _Mapped(Source):
             return map_bytes(descriptor, *self._place)
 
 
-class MappedDataset(_Mapped):
+class MappedDataset(_Mapped, Strided):
     """A contiguous dataset."""
 
     def __init__(self, handle: Handle, axis: int, offset: int) -> None:
         self._stored_shape = (*handle.dataset.shape, handle.dataset.dtype.itemsize)
         super().__init__(handle, axis, "memory map", offset, math.prod(self._stored_shape))
         self._axes = contiguous_axes(self._stored_shape, axis)
+
+    def array(self) -> Array:
+        stored = np.ndarray(self._stored_shape[:-1], self.spec.dtype, self._bytes())
+        return np.moveaxis(stored, self._axis, 0) if self._axis else stored
 
     def take(self, rows: Rows) -> Dense:
         taken = self._bytes().reshape(self._stored_shape).take(rows, self._axis)
@@ -89,6 +95,11 @@ class MappedDataset(_Mapped):
             partial(request, self._handle), self._place[0], self._axes, starts, stops
         )
 
+    def request_reshaped(self, reshape: Reshape, starts: Rows, stops: Rows) -> int:
+        rows = reshape(whole := self.array())
+        offset = self._place[0] + rows.ctypes.data - whole.ctypes.data
+        return request_rows(partial(request, self._handle), offset, axes_of(rows), starts, stops)
+
     def _locate(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
         return starts * self.spec.dtype.itemsize, stops - starts
 
@@ -102,18 +113,20 @@ class MappedChunks(_Mapped):
         super().__init__(handle, axis, "memory map of unfiltered chunks", low, size)
         self._chunk = rows_first(dataset.chunks, axis)
         offsets -= low
-        self._offsets = np.ascontiguousarray(offsets.reshape(len(offsets), -1))
+        self._grid = np.ascontiguousarray(offsets)
+        self._offsets = self._grid.reshape(len(offsets), -1)
         (self._tile,) = tiles(self.spec.shape[1:], self._chunk[1:], offsets.size)
         self._first_row, run = row_runs(dataset.chunks, axis)
         self._run = np.dtype((np.void, run * dataset.dtype.itemsize))
 
     def take(self, rows: Rows) -> Dense:
-        bands, within = np.divmod(rows, self._chunk[0])
-        in_chunk = (within[:, None, None] + self._first_row) * self._run.itemsize
-        addresses = self._offsets.take(bands, 0)[:, :, None] + in_chunk
-        picked = overlapping(self._bytes(), self._run)[addresses]
-        merged = self._tile.merge(picked.view(np.uint8), self.spec.dtype, self._chunk[1:])
-        return Dense(np.ascontiguousarray(merged))
+        return Dense(np.ascontiguousarray(self._gathered(rows, self._offsets, self._tile)))
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        for tile in tiles(self.spec.shape[1:], self._chunk[1:], self._grid.size, crop):
+            offsets = self._grid[(slice(None), *tile.chunks)]
+            for stretch in self.stretches(rows):
+                tile.of(out[stretch])[...] = self._gathered(rows[stretch], offsets, tile)
 
     def request(self, starts: Rows, stops: Rows) -> int:
         bands, low, high = self._in_bands(starts, stops)
@@ -131,6 +144,14 @@ class MappedChunks(_Mapped):
     def _locate(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
         chunks, low, high = self._in_bands(starts, stops)
         return self._offsets[chunks, 0] + low * self.spec.dtype.itemsize, high - low
+
+    def _gathered(self, rows: Rows, offsets: Rows, tile: Tile) -> Array:
+        """Return one tile of the rows, given the `offsets` of its chunks in every band."""
+        bands, within = np.divmod(rows, self._chunk[0])
+        in_chunk = (within[:, None, None] + self._first_row) * self._run.itemsize
+        addresses = offsets[bands].reshape(len(rows), -1, 1) + in_chunk
+        stored = overlapping(self._bytes(), self._run)[addresses]
+        return tile.merge(stored.view(np.uint8), self.spec.dtype, self._chunk[1:])
 
     def _in_bands(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows, Rows]:
         """Cut runs where bands end. Return their bands, and their starts and stops there."""

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import h5py
 import numpy as np
 
-from ndbatch.arrays import index_dtype
+from ndbatch.arrays import as_text, index_dtype
+from ndbatch.columns import DenseSpec
 from ndbatch.sources.hdf5 import allow_list, encodings
 from ndbatch.sources.hdf5.chunk_index import locate_chunks
 from ndbatch.sources.hdf5.filtered_chunks import ChunkedDataset
 from ndbatch.sources.hdf5.filters import Decoder, require_filters
 from ndbatch.sources.hdf5.h5py_slices import SlicedDataset
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle
-from ndbatch.sources.hdf5.matrix import MatrixSource
 from ndbatch.sources.hdf5.memory_map import MappedChunks, MappedDataset
 from ndbatch.sources.hdf5.variable_length import RaggedDataset, values_dtype
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
 from ndbatch.sources.layouts import batch_axis
+from ndbatch.sources.matrix import MatrixSource
 from ndbatch.sources.memory.categorical import CategoricalSource
+from ndbatch.sources.packing import Packing
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.tiles import grid
 
@@ -35,21 +38,34 @@ def open_item(
 ) -> Source:
     """Return the fastest reader that is sure to give h5py's values. `hold` makes its handles."""
     with H5PY_LOCK:  # Another iterator's threads may be inside libhdf5.
-        return _source(title, _unwrapped(value), layout, hold)
+        return _source(title, opened_item(title, value), layout, hold)
 
 
-def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) -> Source:
-    if not value.id.valid:
+def opened_item(title: str, value: Any) -> Any:
+    """Return the h5py dataset or group that `value` is, unless its file has been closed."""
+    if not (item := _unwrapped(value)).id.valid:
         raise ValueError(
             f"{title} is in an HDF5 file that has been closed. Keep the file open for as long as "
             "the iterator is used."
         )
+    return item
+
+
+def category_names(title: str, dataset: Any) -> list[Any]:
+    """Return the names that a categorical's codes stand for."""
+    return list(map(as_text, _for_h5py(title, dataset).read(()).tolist()))
+
+
+def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) -> Source:
     if categorical := encodings.categorical(value):
-        return _categorical(title, *(_for_h5py(title, dataset) for dataset in categorical))
+        codes, names = categorical
+        return _categorical(title, _for_h5py(title, codes), category_names(title, names))
+    if nullable := encodings.nullable(value):
+        return _nullable(title, _checked(title, hold(nullable[0])), _for_h5py(title, nullable[1]))
     if isinstance(value, h5py.Dataset):
         handle = _typed(title, hold(value))
         if (dtype := values_dtype(value)) is None:
-            return _dataset(title, handle, layout)
+            return _annotated(title, _dataset(title, handle, layout), value)
         require_filters(handle)
         return RaggedDataset(title, handle, dtype, layout)
     shape = encodings.matrix_shape(title, value)
@@ -66,9 +82,31 @@ def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) 
     return MatrixSource(title, shape, layout, (data, indices), pointers)
 
 
-def _categorical(title: str, codes: Handle, names: Handle) -> Source:
-    values, stored_names = codes.read(()), names.read(()).tolist()
-    categories = [encodings.decoded(n) if isinstance(n, bytes) else n for n in stored_names]
+def _annotated(title: str, source: Source, dataset: Any) -> Source:
+    """Note on a dataset's source what its attributes say that the values stand for."""
+    assert isinstance(source.spec, DenseSpec)
+    if (names := encodings.old_categories(dataset)) is not None:
+        source.spec = replace(source.spec, categories=category_names(title, names))
+    if packing := Packing.of(dataset.attrs, source.spec.dtype):
+        note = f"stored with {' and '.join(packing.names)}, for open_hdf5(unpack=True) to apply"
+        source.hints = replace(source.hints, route=f"{source.hints.route}; {note}")
+    return source
+
+
+def _nullable(title: str, values: Handle, mask: Handle) -> Source:
+    source, missing = _dataset(title, values, "N"), mask.read(()).astype(bool)
+    if missing.shape != source.spec.shape:
+        raise ValueError(
+            f"{title}, {mask}, has shape {missing.shape}, and its values {source.spec.shape}. "
+            "Write the file again."
+        )
+    assert isinstance(source.spec, DenseSpec)
+    source.spec = replace(source.spec, missing=missing if missing.any() else None)
+    return source
+
+
+def _categorical(title: str, codes: Handle, categories: list[Any]) -> Source:
+    values = codes.read(())
     plain = values.ndim == 1 and values.dtype.kind in "iu"
     if not plain or values.min(initial=0) < -1 or (values >= len(categories)).any():
         raise ValueError(

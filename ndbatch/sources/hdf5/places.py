@@ -6,13 +6,14 @@ A wrong place would only waste a read, so this needs none of the checks of the d
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, disjoint, ranges, rows_first, run_edges
+from ndbatch.arrays import Array, RowList, Rows, at, disjoint, ranges, rows_first, run_edges
 from ndbatch.sources.hdf5.chunk_index import list_chunks, mostly_written
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.pages import grid_places, request_from_file, request_rows
@@ -101,13 +102,22 @@ class HeapPlaces:
 
 
 def request_bands(
-    handle: Handle, offsets: Rows, sizes: Array, band_rows: int, starts: Rows, stops: Rows
+    handle: Handle,
+    offsets: Rows,
+    sizes: Array,
+    band_rows: int,
+    starts: Rows,
+    stops: Rows,
+    cells: Sequence[RowList] = (),
 ) -> int:
-    """Ask for the chunks that hold runs of rows, given the offsets and sizes of every band's."""
+    """Ask for the chunks that hold runs of rows, given the offsets and sizes of every band's.
+
+    `cells` are the chunks that are wanted along each later axis, unless those are all.
+    """
     bands = ranges(*disjoint(starts // band_rows, (stops - 1) // band_rows + 1))
-    asked = 0
-    for which, *cell in grid_places((len(bands), *offsets.shape[1:])):
-        chunks = (bands[which], *cell)
+    sides, asked = [bands, *(cells or map(range, offsets.shape[1:]))], 0
+    for places in grid_places(tuple(map(len, sides))):
+        chunks = tuple(map(at, sides, places))
         asked += request(handle, offsets[chunks], offsets[chunks] + sizes[chunks])
     return asked
 

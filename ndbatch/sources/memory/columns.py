@@ -8,6 +8,7 @@ from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column, Dense, DenseSpec, RowSpec
 from ndbatch.sources.pages import map_of, request_from_map
 from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.strided import Reshape, Strided
 
 
 class ColumnSource(Source):
@@ -21,17 +22,21 @@ class ColumnSource(Source):
         return self._column.take(rows)
 
 
-class ArraySource(Source):
+class ArraySource(Strided):
     """A numpy array or memory map, of any strides or byte order. It is never copied whole."""
 
-    def __init__(self, array: Array, axis: int) -> None:
+    def __init__(self, array: Array, axis: int = 0, missing: Array | None = None) -> None:
         paged = map_of(array) is not None
         route = "memory map" if paged else "in memory"
         hints = Hints(route, in_memory=not isinstance(array, np.memmap), paged=paged)
         self._array = array = np.moveaxis(np.asarray(array), axis, 0)
-        super().__init__(DenseSpec(array.shape, array.dtype), hints, reads=())
+        missing = np.moveaxis(missing, axis, 0) if missing is not None and missing.any() else None
+        super().__init__(DenseSpec(array.shape, array.dtype, missing=missing), hints, reads=())
         # np.take copies a non-contiguous or unaligned array whole before it gathers.
         self._takes = array.flags.c_contiguous and array.flags.aligned
+
+    def array(self) -> Array:
+        return self._array
 
     def take(self, rows: Rows) -> Dense:
         array = self._array
@@ -39,3 +44,6 @@ class ArraySource(Source):
 
     def request(self, starts: Rows, stops: Rows) -> int:
         return request_from_map(self._array, starts, stops)
+
+    def request_reshaped(self, reshape: Reshape, starts: Rows, stops: Rows) -> int:
+        return request_from_map(reshape(self._array), starts, stops)

@@ -163,8 +163,8 @@ def test_the_users_own_handles_on_the_same_files_stay_open(tmp_path):
 
 
 def test_mistakes_are_named(tmp_path):
-    good, wide, floats, text = shards(tmp_path, 4)
-    for path, values in [(wide, np.zeros((3, 5), X.dtype)), (floats, np.zeros((3, 4)))]:
+    good, wide, words, text = shards(tmp_path, 4)
+    for path, values in [(wide, np.zeros((3, 5), X.dtype)), (words, np.zeros((3, 4), "S1"))]:
         with h5py.File(path, "w") as file:
             file["g/x"] = values
     text.write_text("no")
@@ -180,7 +180,10 @@ def test_mistakes_are_named(tmp_path):
             ValueError,
             rf"\(3, 5\) int64 in '{wide}'.*\(3, 4\) int64 in '{good}'",
         ),
-        ([good, floats], "g/x", ValueError, f"float64 in '{floats}'.*int64 in '{good}'"),
+        ([good, words], "g/x", ValueError, f"object in '{words}'.*int64 in '{good}'"),
+        (good, "g/y*", KeyError, r"no key that matches 'g/y\*'. The keys in 'g/' are \['x'\]"),
+        (good, ["g/x", "g/y"], KeyError, "has no 'g/y'"),
+        (good, [], TypeError, r"key=\[\]"),
         (text, "g/x", OSError, f"'{text}'. It is not an HDF5 file"),
         (tmp_path / "none.h5", "g/x", FileNotFoundError, "none.h5"),
         (tmp_path / "*.hdf", "g/x", FileNotFoundError, r"no file in .*\*.hdf"),
@@ -223,12 +226,36 @@ def test_a_path_through_a_symbolic_link_means_what_it_does_to_the_system(tmp_pat
     assert check(NDArrayIter(open_hdf5("link/../part0.h5", "g/x"))) == 3
 
 
-def test_old_codes_with_different_names_are_not_joined(tmp_path):
+def test_old_codes_keep_their_dtype_and_are_merged_by_their_names(tmp_path):
     for number, names in enumerate([[b"a", b"b"], [b"b", b"c"]]):
         with h5py.File(tmp_path / f"{number}.h5ad", "w") as file:
-            file.update(codes=[0, 1], names=names, type=np.dtype("f4"))
+            file.update(codes=np.int8([0, 1, -1]), names=names, type=np.dtype("f4"))
             file["codes"].attrs["categories"] = file["names"].ref
-    with pytest.raises(ValueError, match=r"codes for \[b'b', b'c'\].*1.h5ad"):
-        open_hdf5(tmp_path / "*.h5ad", "codes")
+    with h5py.File(tmp_path / "1.h5ad") as file:
+        it = NDArrayIter(file["codes"])
+        assert (it.categories, it.next().data[0].dtype) == ({"data": ["b", "c"]}, np.int8)
+    both = open_hdf5(tmp_path / "*.h5ad", "codes")
+    assert (both.categories, both.read().tolist()) == ([*"abc"], [0, 1, -1, 1, 2, -1])
     with pytest.raises(ValueError, match="scalar or a type"):
         open_hdf5(tmp_path / "*.h5ad", "type")
+
+
+def test_keys_are_joined_by_file_and_then_in_natural_order(tmp_path):
+    for path, first in (("a.h5", 0), ("b.h5", 100)):
+        with h5py.File(tmp_path / path, "w") as file:
+            file.update({f"demo_{n}/x": [first + n] * n for n in (10, 2, 1)})
+            file.update({"demo_3/other": [7], "demo_4": [7], "x[1]": [5], "x1": [6]})
+    both = open_hdf5(tmp_path / "*.h5", "demo_*/x")
+    assert both.segments == (1, 2, 10) * 2
+    same(both.read(), np.repeat([1, 2, 10, 101, 102, 110], both.segments))
+    same(open_hdf5(tmp_path / "a.h5", ["demo_2/x", "demo_1/x"]).read(), [2, 2, 1])
+    same(open_hdf5(tmp_path / "a.h5", "x[1]").read(), [5])
+
+
+def test_a_plain_result_has_paths_a_key_equality_and_a_hash(tmp_path):
+    paths = shards(tmp_path, 3)
+    one, twin = open_hdf5(paths, "g/x"), pickle.loads(pickle.dumps(open_hdf5(paths, "g/x")))
+    assert (one.paths, one.key) == (tuple(map(str, paths)), "g/x")
+    assert one == twin and hash(one) == hash(twin)
+    assert len({one, twin, open_hdf5(paths[:2], "g/x"), one[1:], one[:, ::-1]}) == 4
+    assert repr(one) == f"<HDF5 'g/x' in 3 files: (9, 4) {X.dtype}>"

@@ -1,0 +1,89 @@
+"""What a dataset or a group holds, from its metadata alone."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from functools import partial
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ndbatch.arrays import native, rows_first
+from ndbatch.sources.genes import gene_names
+from ndbatch.sources.hdf5 import encodings
+from ndbatch.sources.hdf5.handle import H5PY_LOCK
+from ndbatch.sources.hdf5.open import category_names, opened_item
+from ndbatch.sources.hdf5.variable_length import values_dtype
+from ndbatch.sources.layouts import row_axis
+from ndbatch.sources.outline import Origin, Outline
+from ndbatch.sources.packing import Packing
+
+
+def outline_of(title: str, value: Any, axis: int) -> Outline:
+    """Return the form that `value` is delivered in, if its rows are on `axis`."""
+    with H5PY_LOCK:
+        item = opened_item(title, value)
+        if categorical := encodings.categorical(item):
+            row_axis(encodings.name(item), "dense", categorical[0].shape, axis)
+            names = category_names(title, categorical[1])
+            return Outline("dense", categorical[0].shape, np.dtype(np.int64), names)
+        nullable = encodings.nullable(item)
+        if isinstance(item, h5py.Group) and not nullable:
+            shape = encodings.matrix_shape(title, item)
+            row_axis(encodings.name(item), "sparse", shape, axis)
+            return Outline("sparse", shape, native(item["data"].dtype))
+        return _dataset(title, nullable[0] if nullable else item, axis, bool(nullable))
+
+
+def _dataset(title: str, item: Any, axis: int, nullable: bool) -> Outline:
+    if not getattr(item, "shape", None):
+        raise ValueError(
+            f"{item.name!r} of {item.file.filename!r} is a scalar or a type, so it has no rows. "
+            "Name a dataset with at least one axis."
+        )
+    if (values := values_dtype(item)) is not None:
+        row_axis(encodings.name(item), "ragged", item.shape, axis)
+        return Outline("ragged", (item.shape[0], 0), values)
+    shape, stored = (*item.shape, *item.dtype.shape), item.dtype.base
+    shape = rows_first(shape, row_axis(encodings.name(item), "dense", shape, axis))
+    dtype = np.dtype(object) if h5py.check_string_dtype(stored) else stored
+    linked = encodings.old_categories(item)
+    names = None if linked is None else category_names(title, linked)
+    return Outline("dense", shape, dtype, names, nullable, Packing.of(item.attrs, dtype))
+
+
+def columns_of(title: str, value: Any, count: int) -> list[str] | None:
+    """Return the names of a matrix's `count` columns, if its file has them."""
+    with H5PY_LOCK:
+        item = opened_item(title, value)
+        return gene_names(partial(encodings.member, item.file), item.name or "", count)
+
+
+def origin_of(title: str, value: Any) -> Origin:
+    """Return where an item's values are stored."""
+    with H5PY_LOCK:
+        item = opened_item(title, value)
+        file = item.file
+        path = os.path.realpath(file.filename)
+        watched = file.id.get_intent() == h5py.h5f.ACC_RDONLY and file.driver == "sec2"
+        # The path may mean another file by now, after a `chdir` or a replacement.
+        watched = watched and bool(item.name) and os.path.exists(path)
+        watched = watched and os.path.samestat(os.stat(path), os.fstat(file.id.get_vfd_handle()))
+        return Origin([path, item.name], files_of(item) if watched else None)
+
+
+def files_of(item: Any) -> list[str]:
+    """Return the files that hold an item's values, with those of virtual and external storage."""
+    paths = [path := os.path.realpath(item.file.filename)]
+    datasets = [item] if isinstance(item, h5py.Dataset) else map(item.get, encodings.MEMBERS)
+    for dataset in datasets:
+        if isinstance(dataset, h5py.Dataset):
+            paths.append(os.path.realpath(dataset.file.filename))
+            names = [entry[0] for entry in dataset.external or ()]
+            names += [e.file_name for e in dataset.virtual_sources()] if dataset.is_virtual else []
+            # libhdf5 looks beside the file, and in the working directory.
+            for folder, name in itertools.product((os.path.dirname(path), os.getcwd()), names):
+                paths += filter(os.path.isfile, [os.path.join(folder, name)])
+    return list(dict.fromkeys(paths))

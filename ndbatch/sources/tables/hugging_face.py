@@ -1,0 +1,52 @@
+"""Hugging Face datasets and their columns, as the Arrow tables beneath them."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from typing import Any
+
+from ndbatch.arrays import Rows, at
+from ndbatch.columns import Column
+from ndbatch.sources.protocol import Source
+from ndbatch.sources.tables import arrow
+from ndbatch.sources.tables.stack import Opener
+
+
+def columns_of(dataset: Any) -> list[tuple[Any, Opener]]:
+    """Return the name of each column that the dataset's format shows, and what opens it."""
+    shown = dataset.format
+    names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
+    return [(name, partial(_open, dataset, [name])) for name in names]
+
+
+def open_column(column: Any, title: str) -> Source:
+    """Return the source for `dataset[name]`, or for a member of that."""
+    names: list[str] = []
+    while hasattr(column, "column_name"):
+        names, column = [column.column_name, *names], column.source
+    return _open(column, names, title)
+
+
+def _open(dataset: Any, names: list[str], title: str) -> Source:
+    if dataset.format["type"] == "custom":
+        raise TypeError(
+            f"{title} is from a Hugging Face dataset with a transform, which would not be applied. "
+            "Pass the dataset to DataLoader, or drop the transform with .with_format(None)."
+        )
+    column = dataset.data.column(names[0])
+    for name in names[1:]:
+        column = sys.modules["pyarrow.compute"].struct_field(column, name)
+    source = arrow.open_column(column, title)
+    # `shuffle`, `select` and `filter` leave the table as it is, and note the rows.
+    rows = dataset._indices
+    return source if rows is None else _Chosen(source, rows.column(0).to_numpy().astype("int64"))
+
+
+class _Chosen(Source):
+    def __init__(self, inner: Source, rows: Rows) -> None:
+        super().__init__(inner.spec.chosen(rows), inner.hints, reads=[inner])
+        self._inner, self._rows = inner, rows
+
+    def take(self, rows: Rows) -> Column:
+        return self._inner.take(at(self._rows, rows))

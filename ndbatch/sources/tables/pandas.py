@@ -1,0 +1,88 @@
+"""pandas frames, series, indexes and arrays."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import Array, Rows
+from ndbatch.columns import Dense, DenseSpec
+from ndbatch.sources.layouts import batch_axis
+from ndbatch.sources.libraries import is_from
+from ndbatch.sources.memory.categorical import CategoricalSource
+from ndbatch.sources.memory.columns import ArraySource
+from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.tables.stack import Opener
+
+_is_pandas = is_from({"pandas"})
+_is_frame = is_from({"pandas"}, {"DataFrame"})
+
+
+def is_column(value: Any) -> bool:
+    """Say whether `value` is a series, an index or an array."""
+    return _is_pandas(value) and getattr(value, "ndim", None) == 1 and hasattr(value, "shape")
+
+
+def is_one_array(value: Any) -> bool:
+    """Say whether `value` is a frame whose columns are all of one numpy dtype."""
+    dtypes = set(value.dtypes) if _is_frame(value) else {None}
+    return len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
+
+
+def open_array(title: str, frame: Any, layout: str) -> Source:
+    """Return the source for a frame that `is_one_array`."""
+    return ArraySource(np.asarray(frame), batch_axis(title, frame.shape, layout))
+
+
+def columns_of(frame: Any) -> list[tuple[Any, Opener]]:
+    """Return the name of each column, and what opens it."""
+    return [(name, partial(open_column, column)) for name, column in frame.items()]
+
+
+def open_column(column: Any, title: str) -> Source:
+    """Return the source for a series, an index or an array."""
+    if column.dtype.name == "category":
+        categorical = getattr(column, "array", column)
+        return CategoricalSource(categorical.codes, categorical.categories.tolist(), "in memory")
+    if column.dtype.name.startswith("Sparse"):
+        return _Sparse(getattr(column, "array", column))
+    dtype = getattr(column.dtype, "numpy_dtype", None)
+    if dtype is None or dtype.kind not in "biuf":
+        values = np.asarray(column)
+        return _Times(column, values) if values.dtype.kind in "mM" else ArraySource(values)
+    # A nullable column: left to itself, pandas would make objects or floats of it.
+    if dtype.kind == "f":
+        return ArraySource(np.asarray(column.to_numpy(dtype, na_value=np.nan)))
+    values = column.to_numpy(dtype, na_value=dtype.type(0))
+    return ArraySource(np.asarray(values), missing=np.asarray(column.isna()))
+
+
+class _Times(ArraySource):
+    def __init__(self, column: Any, values: Array) -> None:
+        super().__init__(values)
+        self._column = column
+
+    def objects(self, rows: Rows) -> Array:
+        """Return the rows for a table of objects, which holds pandas' own."""
+        return np.asarray(self._column.take(rows).to_numpy(object))
+
+
+class _Sparse(Source):
+    """A sparse array, whose rows are spelled out as they are read."""
+
+    def __init__(self, array: Any) -> None:
+        self._places = array.sp_index.to_int_index().indices
+        # The stored values and then the fill value, in the dtype that pandas gives the whole.
+        gap = np.setdiff1d(np.arange(min(len(self._places) + 1, len(array))), self._places)[:1]
+        self._values = np.asarray(array.take(np.append(self._places, gap)))
+        dtype = self._values.dtype
+        super().__init__(
+            DenseSpec(array.shape, dtype), Hints("in memory", in_memory=True), reads=()
+        )
+
+    def take(self, rows: Rows) -> Dense:
+        found = self._places.searchsorted(rows)
+        stored = self._places.searchsorted(rows, "right") > found
+        return Dense(self._values.take(np.where(stored, found, -1)))

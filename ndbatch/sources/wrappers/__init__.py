@@ -1,0 +1,16 @@
+"""Sources that read less of another source, or give its rows in another form."""
+
+from ndbatch.sources.wrappers.convert import converted, relabelled, with_fields
+from ndbatch.sources.wrappers.crop import cropped
+from ndbatch.sources.wrappers.sparse_columns import with_columns
+from ndbatch.sources.wrappers.steps import has_flat_steps, time_steps
+
+__all__ = [
+    "converted",
+    "cropped",
+    "has_flat_steps",
+    "relabelled",
+    "time_steps",
+    "with_columns",
+    "with_fields",
+]

@@ -1,0 +1,143 @@
+"""`View.cache`: finding a view's copy, or building it."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ndbatch.arrays import DType, is_number
+from ndbatch.columns import Column
+from ndbatch.sources import SourceView
+from ndbatch.sources.hdf5.handle import absolute, stamp
+from ndbatch.spans.budget import sampled_share
+from ndbatch.spans.scan import scan_view
+from ndbatch.views.copies import Copy, CopyFolder
+from ndbatch.views.open import open_recipes
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.row_maps import SingleRows
+
+# The errors that are the folder's fault.
+_FOLDER_FAULTS = {"EACCES", "EPERM", "EROFS", "ENOSPC", "EDQUOT", "EFBIG", "ENOTDIR", "EEXIST"}
+
+
+def cached(recipe: Recipe, folder: Any, key: Any) -> Recipe:
+    """Return the recipe for an uncompressed copy of `recipe`."""
+    _check(recipe, folder, key)
+    name, files = recipe.stored.origin()
+    if files is None and key is None:
+        raise ValueError(
+            f"{recipe.name} is not from open_hdf5() or a read-only h5py file, so a cache cannot "
+            "tell when it changes. Pass key='v1', say, and change the key with the data."
+        )
+    if not len(recipe.rows):
+        return recipe
+    ascending, places = recipe.ascending()
+    identity = hashlib.sha256(json.dumps([name, recipe.digest.hex(), key]).encode()).hexdigest()
+    root = Path(absolute(os.path.expanduser(os.fsdecode(folder))))
+    state = _state(ascending, files)
+    copy = CopyFolder(root / f"ndbatch-{identity[:24]}", state, ascending.outline)
+    if not copy.is_whole():
+        try:
+            with copy.lock():
+                if not copy.is_whole():  # Another process may have built it meanwhile.
+                    _build(copy, ascending, files)
+        except OSError as error:
+            if errno.errorcode.get(error.errno or 0) not in _FOLDER_FAULTS:
+                raise
+            raise OSError(
+                error.errno,
+                f"Cannot cache {recipe.name} in {str(root)!r}: {error.strerror}. Pass a folder "
+                "that can be written, and has room.",
+            ) from None
+    found = Recipe.of(Copy(f"{recipe.name}.cache()", copy, recipe))
+    if places is not None:
+        found = found.then("[<in its order>]", rows=SingleRows(places))
+    return replace(found, segments=recipe.segments)
+
+
+def _check(recipe: Recipe, folder: Any, key: Any) -> None:
+    if not isinstance(folder, str | bytes | os.PathLike):
+        raise TypeError(f"folder={folder!r} is not a path. Pass one such as '/scratch'.")
+    if not isinstance(key, str | int | None):
+        raise TypeError(f"key={key!r} is not a string. Pass one such as 'v1'.")
+    if recipe.windows:
+        raise ValueError(
+            f"{recipe.name} is windows, and a copy would hold each row once for every window. "
+            "Cache first, and then window: v.cache(folder).windows(...)."
+        )
+    if not _is_numbers(recipe.dtype):
+        remedy = (
+            "Choose its fields of numbers first."
+            if recipe.dtype.names
+            else "For labels, use .encode() first."
+        )
+        raise TypeError(
+            f"{recipe.name} has the dtype {recipe.dtype}, and a cache holds only numbers. {remedy}"
+        )
+
+
+def _is_numbers(dtype: DType) -> bool:
+    return all(_is_numbers(dtype[n].base) for n in dtype.names) if dtype.names else is_number(dtype)
+
+
+def _state(recipe: Recipe, files: list[str] | None) -> str:
+    """Return what changes when a copy goes stale."""
+    stamps = [(path, stamp(os.stat(path))) for path in files or ()]
+    return hashlib.sha256(
+        json.dumps([stamps, str(recipe.outline), repr(recipe.categories)]).encode()
+    ).hexdigest()
+
+
+def _build(copy: CopyFolder, recipe: Recipe, files: list[str] | None) -> None:
+    copy.clear()
+    (view,) = open_recipes([(recipe.name, recipe)])
+    with closing(view.source):
+        size, free = _expected_bytes(view), shutil.disk_usage(copy.path).free
+        if size > free:
+            lack = f"it takes {size / 1e6:,.1f} MB, and the free space is {free / 1e6:,.1f} MB"
+            raise OSError(errno.ENOSPC, lack)
+
+        def columns() -> Generator[Column, None, None]:
+            with closing(scan_view(view)) as blocks:
+                yield from _with_progress(blocks, len(recipe.rows))
+            if _state(recipe, files) != copy.state:
+                raise OSError(f"{recipe.name} changed while it was cached. Open it again.")
+
+        with closing(columns()) as blocks:
+            copy.write(blocks)
+
+
+def _expected_bytes(view: SourceView) -> int:
+    spec, source = view.spec, view.source
+    size = spec.bytes_of(range(spec.shape[0]))
+    if not getattr(source.spec, "bounded", False):
+        return size
+    stored = (
+        source.spec.bytes_of(range(source.spec.shape[0])) * spec.shape[0] // source.spec.shape[0]
+    )
+    return (
+        size
+        if size < 2**26
+        else min(size, int(stored * sampled_share(source, range(source.spec.shape[0]))))
+    )
+
+
+def _with_progress(blocks: Iterator[Column], rows: int) -> Iterator[Column]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield from blocks
+        return
+    from tqdm import tqdm
+
+    with tqdm(desc="caching", total=rows, unit="row", unit_scale=True) as bar:
+        for column in blocks:
+            yield column
+            bar.update(column.count())

@@ -1,0 +1,87 @@
+"""A view's rows in the place of stored ones, so that any view can be joined or windowed again."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import Rows, is_all, ranges
+from ndbatch.columns import Column, DenseSpec
+from ndbatch.lazy import cached_property
+from ndbatch.sources import JOB_BYTES, RowGroups, Source, SourceView
+from ndbatch.sources.outline import Origin
+from ndbatch.spans.fetchers import take_now
+from ndbatch.views.finish import Finish
+from ndbatch.views.open import gaps_of, open_recipes
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.select import on_axis
+from ndbatch.views.stored import Stored, Wanted, narrowed
+
+
+class Derived(Stored):
+    """The rows that a recipe gives."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe.name, recipe.outline)
+        self.recipe = recipe
+
+    @cached_property
+    def columns(self) -> list[Any] | None:
+        return self.recipe.columns
+
+    def origin(self) -> Origin:
+        name, files = self.recipe.stored.origin()
+        return Origin([name, self.recipe.digest.hex()], files)
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        recipe, axes = self.recipe, list(wanted.axes)
+        if recipe.bare:
+            return recipe.stored.open(title, wanted)
+        if recipe.kind == "dense":  # Then the recipe itself reads no more than is wanted.
+            for axis, places in enumerate(wanted.axes):
+                if not is_all(places, recipe.shape[1 + axis]):
+                    recipe, axes[axis] = on_axis(recipe, 1 + axis, places), range(len(places))
+        (view,) = open_recipes([(title, recipe)], wanted.held_open)
+        source = _ViewSource(view, recipe) if view.row_map or view.finish else view.source
+        return narrowed(title, source, replace(wanted, axes=tuple(axes)))
+
+
+class _ViewSource(Source):
+    def __init__(self, view: SourceView, recipe: Recipe) -> None:
+        spec, source, hints, groups = view.spec, view.source, view.source.hints, view.source.groups
+        if (gaps := gaps_of(view)) is not None:  # They are for a later step to fill.
+            assert isinstance(spec, DenseSpec) and isinstance(view.finish, Finish)
+            spec = replace(spec, missing=gaps)
+            view = replace(view, finish=replace(view.finish, spec=spec))
+        if groups:
+            hints = replace(hints, scratch_bytes=hints.scratch_bytes + 2 * JOB_BYTES)
+            stored = source.spec.shape[0]
+            decoded = max(
+                groups.decoded_bytes, source.spec.bytes_of(range(min(groups.rows, stored)))
+            )
+            if not view.row_map:
+                groups = replace(groups, decoded_bytes=decoded)
+            elif recipe.rows.ascends and spec.shape[0]:
+                edges = (
+                    np.r_[0 : stored : groups.rows, stored]
+                    if groups.edges is None
+                    else groups.edges
+                )
+                groups = RowGroups.at(np.unique(recipe.rows.rows_before(edges)), decoded)
+            else:
+                groups = RowGroups(1, decoded)
+        super().__init__(spec, hints, reads=[source], groups=groups, pieces=view.pieces)
+        self._view = view
+
+    def take(self, rows: Rows) -> Column:
+        source = self._view.source
+        windows = None if source.groups else source.take_windows
+        return self._view.rows_from(partial(take_now, source), rows, None, windows)
+
+    def request(self, starts: Rows, stops: Rows) -> int:
+        if (row_map := self._view.row_map) is not None:
+            starts, stops = (ends.reshape(-1) for ends in row_map.runs(ranges(starts, stops)))
+        return self._view.source.request(starts, stops)

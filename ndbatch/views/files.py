@@ -1,0 +1,79 @@
+"""`open_hdf5`: datasets in files that are opened only while they are read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+from ndbatch.lazy import cached_property
+from ndbatch.sources import Source, hdf5
+from ndbatch.sources.join import join as join_sources
+from ndbatch.sources.layouts import layout_for
+from ndbatch.sources.outline import Origin
+from ndbatch.views.join import Join
+from ndbatch.views.stored import Stored, Wanted, narrowed
+
+
+class InFiles(Stored):
+    """What `key` names in each of `files`, end to end."""
+
+    def __init__(
+        self,
+        files: tuple[hdf5.SeenFile, ...],
+        key: str | tuple[str, ...],
+        axis: int,
+        how: str | None,
+    ) -> None:
+        self.files, self.key, self._axis, self._how = files, key, axis, how
+        where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
+        what = repr(key) if isinstance(key, str) else f"{len(key)} keys"
+        segments = [outline.shape[0] for _, outline in self.join.pieces]
+        super().__init__(f"HDF5 {what} in {where}", self.join.outline, segments)
+        self._axis %= len(self.outline.shape)
+        self._axis *= self.outline.kind == "dense"
+        self.transposed = bool(self._axis)
+
+    @cached_property
+    def join(self) -> Join:
+        """How the datasets are made alike. A lone one's names are not read for that."""
+        lone = len(self.files) == 1 and isinstance(self.key, str) and not set(self.key) & set("*?[")
+        return self._read_join(with_names=not lone)
+
+    @cached_property
+    def columns(self) -> list[Any] | None:
+        return (self.join if self.join.pieces[1:] else self._read_join(with_names=True)).columns
+
+    @property
+    def identity(self) -> Hashable:
+        return self.files, self.key, self._axis, self._how
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        join, held = self.join, hdf5.HELD_FILES * wanted.held_open
+        with hdf5.sources_in(title, self.files, self.key, layout_for(self._axis), held) as sources:
+            for place, source in enumerate(sources):
+                source = narrowed(title, source, join.wanted_of(place, wanted))
+                sources[place] = join.made_alike(title, place, source, wanted)
+            return join_sources(sources, "files" if len(sources) == len(self.files) else "datasets")
+
+    def origin(self) -> Origin:
+        paths = [os.path.realpath(file.path) for file in self.files]
+        read = [
+            path for _, item in hdf5.items_in(self.files, self.key) for path in hdf5.files_of(item)
+        ]
+        return Origin([paths, self.key, self._axis, self._how], list(dict.fromkeys(paths + read)))
+
+    def on_axis(self, axis: int) -> Stored:
+        if self._axis or self.join.pieces[1:]:
+            return super().on_axis(axis)
+        return InFiles(self.files, self.key, axis, self._how)
+
+    def _read_join(self, with_names: bool) -> Join:
+        pieces, names = [], []
+        lists: dict[tuple[str, ...], list[str]] = {}
+        for title, item in hdf5.items_in(self.files, self.key):
+            pieces.append((title, outline := hdf5.outline_of("The key", item, self._axis)))
+            named = with_names and len(outline.shape) == 2 and self._axis in (0, -2)
+            own = hdf5.columns_of(title, item, outline.shape[1]) if named else None
+            names.append(own and lists.setdefault(tuple(own), own))
+        return Join.of(pieces, names, self._how)

@@ -1,0 +1,193 @@
+"""`view`: any object that an iterator takes, as stored rows."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from ndbatch.lazy import cached_property
+from ndbatch.sources import Source, hdf5, open_source, tables, wrappers
+from ndbatch.sources.layouts import layout_for, row_axis
+from ndbatch.sources.outline import Origin, Outline
+from ndbatch.sources.sparse_like import zarr_gene_names
+from ndbatch.sources.tables.stack import table_dtype
+from ndbatch.views.stored import Stored, Wanted, narrowed
+
+_TITLE = "The input of view()"
+
+
+def given(value: Any, axis: int, title: str = _TITLE) -> Stored:
+    """Return the stored rows of an input, which are on `axis`."""
+    if hdf5.recognises(value):
+        return _InOpenFile(title, value, axis)
+    if scipy.sparse.issparse(value) and value.ndim == 2 and axis in (1, -1):
+        return _Object(title, value.T, 0)
+    if tables.is_table(value) and not tables.is_one_array(value) and axis in (0, -2):
+        return _Table(value)
+    return _Object(title, value, axis)
+
+
+class _Given(Stored):
+    def __init__(self, value: Any, axis: int, outline: Outline) -> None:
+        super().__init__(type(value).__name__, outline)
+        self._value, self._axis = value, axis % len(outline.shape) * (outline.kind == "dense")
+        self.transposed = bool(self._axis)
+
+    def on_axis(self, axis: int) -> Stored:
+        return super().on_axis(axis) if self._axis else given(self._value, axis)
+
+    def origin(self) -> Origin:
+        # Two inputs may be cached under one key, so the name has what else is known of this one.
+        place = [getattr(self._value, name, None) for name in ("filename", "offset", "path")]
+        known = [str(each) for each in place if isinstance(each, str | int | os.PathLike)]
+        return Origin([self.name, str(self.outline), self._axis, *known], None)
+
+
+class _InOpenFile(_Given):
+    """An h5py dataset or group. Each iterator opens a source of its own, to watch the file."""
+
+    def __init__(self, title: str, value: Any, axis: int) -> None:
+        super().__init__(value, axis, hdf5.outline_of(title, value, axis))
+
+    @cached_property
+    def columns(self) -> list[Any] | None:
+        shape = self.outline.shape
+        return (
+            None
+            if self._axis or len(shape) != 2
+            else hdf5.columns_of(_TITLE, self._value, shape[1])
+        )
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, hdf5.open_item(title, self._value, layout_for(self._axis)), wanted)
+
+    def origin(self) -> Origin:
+        name, files = hdf5.origin_of(_TITLE, self._value)
+        return Origin([*name, self._axis], files)
+
+
+class _Object(_Given):
+    """Anything else. Its source is opened once, since that may convert it."""
+
+    def __init__(self, title: str, value: Any, axis: int) -> None:
+        self._value, self._title, self._axis = value, title, 0
+        if axis:
+            shape = getattr(value, "shape", None) or self._source.spec.shape[:1]
+            self._axis = row_axis(title, "dense", tuple(shape), axis)
+        super().__init__(value, self._axis, Outline.of(self._source.spec))
+
+    @cached_property
+    def _source(self) -> Source:
+        return open_source(self._title, self._value, layout_for(self._axis))
+
+    @cached_property
+    def columns(self) -> list[Any] | None:
+        value, shape = self._value, self.outline.shape
+        if self._axis or len(shape) != 2:
+            return None
+        return list(value.columns) if tables.is_table(value) else zarr_gene_names(value, shape[1])
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, self._source, wanted)
+
+    def __getstate__(self) -> dict[str, Any]:
+        value, state = self._value, super().__getstate__()
+        whole = isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap)
+        if whole and value.mode != "c" and value.filename and os.path.isfile(value.filename):
+            state["_value"] = _MapByName(value)  # numpy would pickle all its values.
+        return state
+
+
+class _MapByName:
+    def __init__(self, array: np.memmap[Any, Any]) -> None:
+        order = "C" if array.flags.c_contiguous else "F"
+        self._arguments = array.filename, array.dtype, "r", array.offset, array.shape, order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, self._arguments
+
+
+class _Table(_Given):
+    """A table whose columns have dtypes of their own. One that is not chosen is never refused."""
+
+    tabular = True
+
+    def __init__(self, value: Any) -> None:
+        self._value, dtypes, nullable = value, [], False
+        for place in range(len(self.columns)):
+            dtypes.append(np.dtype(object))
+            with suppress(TypeError, ValueError):
+                own = Outline.of(self.column(place).spec)
+                nullable |= own.nullable
+                if len(own.shape) == 1 and own.categories is None:
+                    dtypes[-1] = own.dtype
+        shape = (len(value), len(dtypes))
+        super().__init__(value, 0, Outline("dense", shape, table_dtype(dtypes), None, nullable))
+
+    @cached_property
+    def columns(self) -> list[Any]:
+        return [name for name, _ in self._openers]
+
+    def column(self, place: int, title: str = "") -> Source:
+        """Return one column's source."""
+        if place not in self._opened:
+            name, opener = self._openers[place]
+            self._opened[place] = opener(
+                title or f"Column {name!r} of {self._value.__class__.__name__}"
+            )
+        return self._opened[place]
+
+    def stack(self, title: str, places: Any) -> Source:
+        """Return some columns side by side."""
+        chosen = [(self.columns[place], partial(self.column, place)) for place in places]
+        return tables.stacked(title, len(self._value), chosen, "N")
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        source = wrappers.converted(title, self.stack(title, wanted.axes[0]), self.outline.dtype)
+        return narrowed(title, source, replace(wanted, axes=(range(len(wanted.axes[0])),)))
+
+    def of_columns(self, names: str | list[str]) -> Stored:
+        return _Columns(self, names)
+
+    @cached_property
+    def _openers(self) -> list[tuple[Any, tables.Opener]]:
+        return tables.columns_of(self._value)
+
+    @cached_property
+    def _opened(self) -> dict[int, Source]:
+        return {}
+
+
+class _Columns(Stored):
+    """One column of a table, or several."""
+
+    def __init__(self, table: _Table, names: str | list[str]) -> None:
+        self._table, self._names, self.tabular = table, names, not isinstance(names, str)
+        super().__init__(table.name, Outline.of(self._source.spec))
+
+    @cached_property
+    def _source(self) -> Source:
+        table, place_of = self._table, {n: place for place, n in enumerate(self._table.columns)}
+        if isinstance(self._names, str):
+            return table.column(place_of[self._names])
+        return table.stack(table.name, [place_of[name] for name in self._names])
+
+    @cached_property
+    def columns(self) -> list[Any] | None:
+        return None if isinstance(self._names, str) else self._names
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, self._source, wanted)
+
+    def origin(self) -> Origin:
+        return self._table.origin()
+
+    def of_columns(self, names: str | list[str]) -> Stored:
+        return _Columns(self._table, names)

@@ -1,0 +1,296 @@
+"""`View`, and the three functions that make one."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndbatch import arguments
+from ndbatch.arrays import Array, DType
+from ndbatch.lazy import cached_property
+from ndbatch.sources import hdf5
+from ndbatch.spans.source_rows import SourceRows
+from ndbatch.views.align import JOINS
+from ndbatch.views.astype import as_type
+from ndbatch.views.cache import cached
+from ndbatch.views.concatenate import concatenated
+from ndbatch.views.encode import encoded
+from ndbatch.views.files import InFiles
+from ndbatch.views.fillna import filled
+from ndbatch.views.given import given
+from ndbatch.views.open import open_recipes
+from ndbatch.views.read import read
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.select import indexed
+from ndbatch.views.unpack import unpacked
+from ndbatch.views.windows import mask_of, windowed
+
+
+class View:
+    """A lazy array whose rows are samples. `view`, `open_hdf5` and `concat` make one.
+
+    It reads nothing until it is iterated, and it is an input like any other.
+
+    >>> steps = view(np.arange(12).reshape(6, 2))[:, 0].windows(3, stride=2)
+    >>> steps.shape, steps[1].tolist(), steps[:, -1].read().tolist()
+    ((2, 3), [4, 6, 8], [4, 8])
+    """
+
+    _recipe: Recipe
+
+    def __init__(self) -> None:
+        raise TypeError("A View is made by ndbatch.view(), open_hdf5() or concat().")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The rows come first. Ragged rows have the shape `(n,)`."""
+        return self._recipe.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The dtype of its values."""
+        return self._recipe.dtype
+
+    @property
+    def segments(self) -> tuple[int, ...] | None:
+        """The rows from each file, group or input that was joined, or each episode's windows."""
+        segments = self._recipe.segments
+        return None if segments is None else tuple(segments.tolist())
+
+    @property
+    def columns(self) -> list[Any] | None:
+        """The names of its genes, columns or fields."""
+        return self._recipe.columns
+
+    @property
+    def categories(self) -> list[Any] | None:
+        """What its codes stand for."""
+        categories = self._recipe.categories
+        return None if categories is None else list(categories)
+
+    @property
+    def mask(self) -> View:
+        """For windows: a view that is false on their padding."""
+        if not self._recipe.windows:
+            raise AttributeError(f"{self!r} has no mask. Only the result of .windows() has one.")
+        return _made(mask_of(self._recipe))
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The files that `open_hdf5` found."""
+        return tuple(file.path for file in self._in_files("paths").files)
+
+    @property
+    def key(self) -> str | tuple[str, ...]:
+        """The key that `open_hdf5` was given."""
+        return self._in_files("key").key
+
+    def astype(self, dtype: Any) -> View:
+        """Return it cast by the rules of `dtype=`. `bytes` gives stored text undecoded."""
+        return _made(as_type(self._recipe, dtype))
+
+    def fillna(self, value: Any) -> View:
+        """Return it with `value` in place of missing values and NaN."""
+        return _made(filled(self._recipe, value))
+
+    def encode(self, categories: Iterable[Any] | None = None) -> View:
+        """Return it as int64 codes into `categories`, with -1 for a missing value.
+
+        Without a list, its values are read now, and sorted.
+        """
+        return _made(encoded(self._recipe, categories))
+
+    def windows(
+        self,
+        length: int,
+        *,
+        stride: int = 1,
+        episodes: Sequence[int] | Array | str | None = None,
+        pad: tuple[int, int] = (0, 0),
+        pad_value: Any = None,
+    ) -> View:
+        """Return every `stride`-th window of `length` steps, in the shape `(n, length, ...)`.
+
+        Args:
+            episodes: Lengths that add up to `len(self)`. No window crosses an episode. "rows" makes
+                each row an episode, with axis 1 as its time.
+            pad: The steps to add before and after each episode.
+            pad_value: What they hold. `None` repeats the episode's edge.
+        """
+        return _made(windowed(self._recipe, length, stride, episodes, pad, pad_value))
+
+    def cache(self, folder: Any, *, key: str | None = None) -> View:
+        """Decode it once into files under `folder`, and return an equal view of those.
+
+        Later calls find the copy again, until the source's files change. Anything but HDF5 files
+        that are read-only needs a `key`, which you change with the data.
+        """
+        return _made(cached(self._recipe, folder, key))
+
+    def read(self) -> Any:
+        """Return a copy of all of it, as a numpy array, a scipy CSR matrix or a `Ragged`."""
+        return read(self._recipe)
+
+    def __getitem__(self, key: Any) -> Any:
+        count = len(self)
+        if type(key) is not bool and isinstance(key, int | np.integer) and -count <= key < count:
+            return self._samples.read([int(key) % count]).row(0)
+        recipe, one_row = indexed(self._recipe, key)
+        return _made(recipe)[0] if one_row else _made(recipe)
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = range(len(self))
+        return map(self._samples.getter(rows, "loop"), rows) if rows else iter(())
+
+    def __len__(self) -> int:
+        return len(self._recipe.rows)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if self._recipe.kind != "dense":
+            raise TypeError(
+                f"{self!r} is {self._recipe.kind}, so it is no numpy array. Use .read()."
+            )
+        if copy is False:
+            raise ValueError(f"{self!r} has to be read, so it is no array without a copy.")
+        return np.asarray(self.read(), dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return self._identity() == other._identity() if isinstance(other, View) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_recipe": self._recipe}
+
+    def __repr__(self) -> str:
+        recipe = self._recipe
+        name = f"{recipe.stored.name}, {recipe.text}" if recipe.text else recipe.stored.name
+        name = name if isinstance(recipe.stored, InFiles) else f"View of {name}"
+        return f"<{name}: {self.shape} {self.dtype}>"
+
+    @cached_property
+    def _samples(self) -> SourceRows:
+        """Its source is kept from one row to the next, but opens each file anew."""
+        return SourceRows(*open_recipes([(self._recipe.name, self._recipe)], held_open=False))
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self._recipe.stored.identity, self._recipe.digest
+
+    def _in_files(self, name: str) -> InFiles:
+        if not isinstance(stored := self._recipe.stored, InFiles):
+            raise AttributeError(f"{self!r} has no {name}, since it is not from open_hdf5().")
+        return stored
+
+
+def view(input: Any, *, axis: int = 0) -> View:
+    """Return any input of `NDArrayIter` as a `View`. Its rows are stored on `axis`.
+
+    >>> view(np.zeros((3, 100)), axis=-1)[:80, 1:]
+    <View of ndarray, [:80, 1:]: (80, 2) float64>
+    """
+    return _made(as_recipe(input, _axis(axis)))
+
+
+def concat(inputs: Iterable[Any], *, join: str | None = None) -> View:
+    """Return inputs of any kinds of storage end to end. Their columns are matched by name.
+
+    `join` is for columns that differ: "inner" keeps the shared ones, "outer" all of a sparse
+    matrix's, and "position" ignores the names.
+
+    >>> both = concat([np.array([1, 2], "int8"), [0.5]])
+    >>> both.read().tolist(), both.segments
+    ([1.0, 2.0, 0.5], (2, 1))
+    """
+    one = hasattr(inputs, "shape") or isinstance(inputs, str | bytes | Mapping | set | frozenset)
+    if one or not isinstance(inputs, Iterable):
+        raise TypeError(f"concat() got a {type(inputs).__name__}. Pass a list of inputs.")
+    recipes = [as_recipe(each, 0, f"Input {n} of concat()") for n, each in enumerate(inputs)]
+    if not recipes:
+        raise ValueError("concat() got no inputs. Pass at least one.")
+    recipe, cautions = concatenated(recipes, _join(join))
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=2)
+    return _made(recipe)
+
+
+def open_hdf5(
+    path_or_paths_or_glob: Any,
+    key: str | Sequence[str],
+    *,
+    axis: int = 0,
+    join: str | None = None,
+    unpack: bool = False,
+) -> View:
+    """Return `key` of one HDF5 file, or of many end to end, as a `View` that holds no file open.
+
+    The files and the key may each be a list, which is joined in the order given, or a glob, which
+    is joined in natural order ("2.h5" before "10.h5").
+
+    >>> import h5py, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     for number in (1, 2):
+    ...         with h5py.File(f"{folder}/{number}.h5", "w") as file:
+    ...             file["x"] = np.zeros((5, 3))
+    ...     open_hdf5(f"{folder}/*.h5", "x").shape
+    (10, 3)
+
+    Args:
+        axis: Where the rows are stored.
+        join: As for `concat`.
+        unpack: Whether to apply each dataset's `scale_factor`, `add_offset`, `_FillValue` and
+            `missing_value`, and give floats with NaN.
+    """
+    keys = (
+        key if isinstance(key, str) or not isinstance(key, list | tuple | np.ndarray) else (*key,)
+    )
+    if not (
+        isinstance(keys, str)
+        or (isinstance(keys, tuple) and keys and all(isinstance(k, str) for k in keys))
+    ):
+        raise TypeError(
+            f"key={key!r:.80} is not a string. Pass the name of a dataset such as 'x', a glob, "
+            "or a list of names."
+        )
+    axis, join, unpack = _axis(axis), _join(join), arguments.flag("unpack", unpack)
+    stored = InFiles(hdf5.seen_files(path_or_paths_or_glob), keys, axis, join)
+    for caution in (*stored.join.warnings, *(() if unpack else stored.join.packing_warnings())):
+        warnings.warn(caution, stacklevel=2)
+    return _made(unpacked(Recipe.of(stored), stored.join.pieces) if unpack else Recipe.of(stored))
+
+
+def as_recipe(value: Any, axis: int = 0, title: str = "The input of view()") -> Recipe:
+    """Return the recipe for any input. This is for the package's own use."""
+    if isinstance(value, hdf5.Files):
+        return Recipe.of(InFiles(hdf5.seen_files(value), value.key, axis, None))
+    if not isinstance(value, View):
+        return Recipe.of(given(value, axis, title))
+    recipe = value._recipe
+    if axis in (0, -len(recipe.shape)):
+        return recipe
+    if not recipe.bare:
+        raise ValueError(
+            f"axis={axis} cannot be applied to {recipe.name}, whose rows come first. Pass axis= to "
+            "the view() or open_hdf5() that it is made from."
+        )
+    return Recipe.of(recipe.stored.on_axis(axis))
+
+
+def _made(recipe: Recipe) -> View:
+    made = object.__new__(View)
+    made._recipe = recipe
+    return made
+
+
+def _axis(axis: Any) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"axis={axis!r} is not an integer. Pass one such as 0 or -1.")
+    return operator.index(axis)
+
+
+def _join(join: Any) -> str | None:
+    return None if join is None else arguments.choice("join", join, JOINS)

@@ -1,0 +1,178 @@
+"""From recipes to sources. Views of the same stored rows get one source, and so share its reads."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from ndbatch.allocation import stretches
+from ndbatch.arrays import (
+    Array,
+    RowList,
+    Rows,
+    compact,
+    count_below,
+    index_dtype,
+    is_all,
+    picked,
+    spelled_out,
+)
+from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec, dense_array
+from ndbatch.sources import RowGroups, Source, SourceView, wrappers
+from ndbatch.sources.wrappers.base import Wrapper
+from ndbatch.spans.fetchers import take_now
+from ndbatch.storage import Beneath, Piece
+from ndbatch.views.finish import Finish
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.row_maps import SingleRows, ViewRows
+from ndbatch.views.stored import Wanted, only
+
+
+def open_recipes(titled: Sequence[tuple[str, Recipe]], held_open: bool = True) -> list[SourceView]:
+    """Open each recipe. Its title names it in errors."""
+    sharing: dict[Hashable, list[int]] = {}
+    wanted = [recipe.wanted(held_open) for _, recipe in titled]
+    for place, ((_, recipe), own) in enumerate(zip(titled, wanted, strict=True)):
+        sharing.setdefault((recipe.stored.identity, own.time_axis, own.undecoded), []).append(place)
+    views: dict[int, SourceView] = {}
+    for places in sharing.values():
+        (title, first), union = titled[places[0]], reduce(_union, [wanted[p] for p in places])
+        source = first.stored.open(title, union)
+        if source.hints.foreign and not source.groups and (len(places) > 1 or first.windows):
+            source = _Buffered(source)
+        maps: dict[Hashable, ViewRows] = {}
+        for place in places:
+            title, recipe = titled[place]
+            rows = maps.setdefault(_identity(recipe.rows), recipe.rows)
+            views[place] = _view(title, replace(recipe, rows=rows), source, union)
+    return [views[place] for place in range(len(titled))]
+
+
+def gaps_of(view: SourceView) -> Array | None:
+    """Return where a view has missing values that no step fills, if it has any."""
+    finish, count = view.finish, view.spec.shape[0]
+    if not isinstance(finish, Finish) or finish.gaps(np.arange(0)) is None:
+        return None
+    gaps = np.zeros(view.spec.shape, bool)
+    for stretch in stretches(count):
+        gaps[stretch] = finish.gaps(np.arange(stretch.start, stretch.stop))
+    return gaps if gaps.any() else None
+
+
+def _union(one: Wanted, other: Wanted) -> Wanted:
+    def both(a: RowList, b: RowList) -> RowList:
+        if isinstance(a, range) and isinstance(b, range) and a == b:
+            return a
+        return compact(np.union1d(spelled_out(a), spelled_out(b)))
+
+    fields = one.fields and other.fields and tuple(dict.fromkeys(one.fields + other.fields))
+    return replace(one, axes=tuple(map(both, one.axes, other.axes)), fields=fields)
+
+
+def _identity(rows: ViewRows) -> Hashable:
+    """Return what is equal for two maps that were chosen alike, as `v[train]` twice is."""
+    if not isinstance(rows, SingleRows):
+        return id(rows)
+    return rows.chosen if isinstance(rows.chosen, range) else rows.chosen.tobytes()
+
+
+def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceView:
+    axes = [axis for axis in range(len(recipe.crop)) if axis != read.time_axis]
+    picks = [_among(read.axes[axis], recipe.places[axis]) for axis in axes]
+    picking = not all(is_all(own, len(read.axes[a])) for own, a in zip(picks, axes, strict=True))
+    if picking and not source.groups and isinstance(source.spec, DenseSpec):
+        source, picking = wrappers.cropped(source, picks), False  # There is no read to share.
+    stored = source.spec
+    every_row = not recipe.windows and is_all(recipe.rows.chosen, stored.shape[0])
+    spec = _spec(
+        recipe, stored if every_row or recipe.kind == "dense" else stored.chosen(recipe.rows.chosen)
+    )
+    masked = isinstance(stored, DenseSpec) and stored.missing is not None
+    reshaped = recipe.kind != "ragged" and spec.shape[1:] != stored.shape[1:]
+    finish = None
+    if picking or masked or reshaped or recipe.steps or recipe.stored.transposed:
+        finish = Finish(title, recipe, stored, spec, picks if picking else None)
+    pieces = _pieces(recipe, source, spec, picks if picking else None, every_row)
+    return SourceView(
+        source, spec, pieces, None if every_row else recipe.rows, finish, _described(recipe)
+    )
+
+
+def _among(read: RowList, places: RowList) -> RowList:
+    """Return where each of `places` is among the ascending ones that are `read`."""
+    if isinstance(read, range) and isinstance(places, range) and read == places:
+        return range(len(read))
+    return compact(count_below(read, spelled_out(places)))
+
+
+def _spec(recipe: Recipe, rows: RowSpec) -> RowSpec:
+    if recipe.kind == "dense":
+        return DenseSpec(recipe.shape, recipe.dtype, recipe.categories)
+    spec = rows if rows.dtype == recipe.dtype else rows.retyped(recipe.dtype)
+    if not isinstance(spec, CsrSpec) or (recipe.bare and not spec.bounded):
+        return spec
+    columns = recipe.places[0]
+    repeats = 1 if isinstance(columns, range) else int(np.bincount(columns).max(initial=1))
+    # A delivered row has no column twice.
+    lengths = np.minimum(np.diff(spec.pointers).astype(np.int64) * repeats, len(columns))
+    pointers = np.append(0, lengths.cumsum()).astype(index_dtype(int(lengths.sum())))
+    return replace(spec, shape=recipe.shape, pointers=pointers, bounded=True)
+
+
+def _pieces(
+    recipe: Recipe, source: Source, spec: RowSpec, picks: list[RowList] | None, every_row: bool
+) -> tuple[Piece, ...]:
+    """Return what `shuffle="chunks"` sees. The other views of the source make no difference."""
+    if recipe.stored.computed:
+        return (Piece(DenseSpec((spec.shape[0], 0), spec.dtype)),)
+    outline, own, selected = recipe.stored.outline, recipe.wanted(True), None
+    whole = all(map(is_all, own.axes, outline.shape[1:])) and own.fields is None
+    if not whole or own.time_axis is not None:
+        lengths = [len(places) for axis, places in enumerate(own.axes) if axis != own.time_axis]
+        selected = replace(
+            source.spec,
+            shape=(source.spec.shape[0], *lengths),
+            dtype=only(outline.dtype, own.fields),
+        )
+    elif every_row:
+        return source.pieces
+    windows, rows = recipe.windows, recipe.rows
+    take = partial(_selected_values, source, picks)
+    sizes = (windows.size, windows.stride) if windows else (1, 1)
+    rows_before = rows.rows_before if rows.ascends else None
+    return (Piece(spec, beneath=Beneath(source.pieces, rows_before, take, selected, *sizes)),)
+
+
+def _selected_values(source: Source, picks: list[RowList] | None, stored: Rows) -> Column:
+    column = take_now(source, stored)
+    if picks is None:
+        return column
+    if isinstance(column, Csr):
+        kept = np.flatnonzero(np.isin(column.indices, spelled_out(picks[0])))
+        return column.spec.column(
+            column.data[kept], column.indices[kept], kept.searchsorted(column.pointers)
+        )
+    return Dense(picked(dense_array(column), picks))
+
+
+def _described(recipe: Recipe) -> str:
+    words = f"view{recipe.text}" if recipe.text else ""
+    if recipe.windows and (short := int((np.diff(recipe.windows.firsts) == 0).sum())):
+        words += (
+            f"; {short} of {len(recipe.windows.firsts) - 1} episodes are too short for a window"
+        )
+    return words
+
+
+class _Buffered(Wrapper):
+    """A user's object that gives a row at a time. With groups, each row is asked for only once."""
+
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner, inner.spec)
+        self.groups = RowGroups(1)
+
+    def take(self, rows: Rows) -> Column:
+        return self.inner.take(rows)

@@ -1,0 +1,176 @@
+"""A view as plain values. Every kind of view is a function from one recipe to another."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ndbatch.arrays import Array, DType, RowList, Rows, ascends, distinct
+from ndbatch.sources.outline import Kind, Outline
+from ndbatch.views.row_maps import SingleRows, ViewRows, Windows
+from ndbatch.views.stored import Stored, Wanted
+
+
+@dataclass(slots=True)
+class Block:
+    """Some of a view's rows, on their way through its steps. A step may write to `values`."""
+
+    title: str
+    values: Array
+    #: True where a value is missing, if any may be.
+    missing: Array | None
+    #: The view's numbers for these rows, and what maps those to stored rows.
+    rows: Rows
+    row_map: ViewRows
+
+
+class Step(ABC):
+    """What is done to values once they are gathered. A step treats each stored row by itself."""
+
+    #: As a recipe's first step: the only fields that it needs, and whether it takes undecoded text.
+    fields: tuple[str, ...] | None = None
+    undecoded = False
+
+    @abstractmethod
+    def apply(self, block: Block) -> None:
+        """Change the block."""
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """Stored rows, a map from the view's rows to those, a crop of each, and steps.
+
+    The view's axes are its rows, any window's axis, the stored axes that the crop keeps, and then
+    those that the steps `add`.
+    """
+
+    stored: Stored
+    rows: ViewRows
+    #: The places that are kept on each later stored axis. An integer drops its axis.
+    crop: tuple[int | RowList, ...]
+    steps: tuple[Step, ...]
+    added: tuple[int, ...]
+    #: The names of the places on the last of the added axes.
+    added_columns: list[str] | None
+    kind: Kind
+    dtype: DType
+    categories: list[Any] | None
+    #: Whether it may still have missing values.
+    nullable: bool
+    segments: Rows | None
+    #: How it was made from the stored rows, as Python. Long lists are abridged.
+    text: str = ""
+    #: Stands for all of that text, unabridged.
+    digest: bytes = b""
+
+    @classmethod
+    def of(cls, stored: Stored) -> Recipe:
+        """Return the recipe for stored rows as they are."""
+        outline, crop = stored.outline, tuple(map(range, stored.outline.shape[1:]))
+        rows, values = SingleRows(range(outline.shape[0])), (outline.dtype, outline.categories)
+        return cls(
+            stored,
+            rows,
+            crop,
+            (),
+            (),
+            None,
+            outline.kind,
+            *values,
+            outline.nullable,
+            stored.segments,
+        )
+
+    def then(self, text: str, *details: Any, step: Step | None = None, **changes: Any) -> Recipe:
+        """Return the recipe after one more operation. `details` are what its `text` leaves out."""
+        digest = hashlib.sha256(self.digest + ascii(text).encode())
+        for detail in details:
+            digest.update(
+                detail.tobytes() if hasattr(detail, "tobytes") else ascii(detail).encode()
+            )
+        changes.setdefault("steps", (*self.steps, step) if step else self.steps)
+        return replace(self, text=self.text + text, digest=digest.digest(), **changes)
+
+    @property
+    def name(self) -> str:
+        """Its name in errors."""
+        return self.stored.name + self.text
+
+    @property
+    def bare(self) -> bool:
+        """Whether it is the stored rows as they are."""
+        return not (self.text or self.steps)
+
+    @property
+    def windows(self) -> Windows | None:
+        """Its rows, if they are windows."""
+        return self.rows if isinstance(self.rows, Windows) else None
+
+    @property
+    def time_axis(self) -> int | None:
+        """The entry of `crop` whose axis has become that of the windows."""
+        return self.windows.episodes.time_axis if self.windows else None
+
+    @property
+    def kept_axes(self) -> list[int]:
+        """The entries of `crop` that are axes of the view."""
+        listed = (axis for axis, places in enumerate(self.crop) if not isinstance(places, int))
+        return [] if self.kind == "ragged" else [axis for axis in listed if axis != self.time_axis]
+
+    @property
+    def places(self) -> list[RowList]:
+        """The crop, with each integer as a range."""
+        return [range(p, p + 1) if isinstance(p, int) else p for p in self.crop]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Ragged rows have one axis."""
+        kept = (len(self.places[axis]) for axis in self.kept_axes)
+        return (len(self.rows), *self.rows.lead, *kept, *self.added)
+
+    @property
+    def outline(self) -> Outline:
+        """What it delivers."""
+        stored = self.stored.outline
+        shape = (len(self.rows), *stored.shape[1:]) if self.kind == "ragged" else self.shape
+        packing = None if self.steps else stored.packing
+        return Outline(
+            self.kind, shape, self.dtype, self.categories, self.nullable, packing, stored.pad_value
+        )
+
+    @property
+    def columns(self) -> list[Any] | None:
+        """The names of its fields, or of the places on its last axis."""
+        if self.dtype.names:
+            return list(self.dtype.names)
+        if (
+            self.added
+            or len(self.crop) - 1 not in self.kept_axes
+            or self.stored.outline.dtype.names
+        ):
+            return self.added_columns
+        names = self.stored.columns
+        return None if names is None else [names[place] for place in self.places[-1]]
+
+    def wanted(self, held_open: bool) -> Wanted:
+        """Return what it needs of each stored row."""
+        first = self.steps[0] if self.steps else None
+        axes = tuple(distinct(places)[0] for places in self.places)
+        fields, undecoded = (first.fields, first.undecoded) if first else (None, False)
+        return Wanted(axes, fields, self.time_axis, undecoded, held_open)
+
+    def ascending(self) -> tuple[Recipe, RowList | None]:
+        """Return it with its rows in storage order and, if they move, where each one has gone."""
+        if ascends(self.rows.chosen):
+            return self, None
+        chosen, places = distinct(self.rows.chosen)
+        return replace(self, rows=replace(self.rows, chosen=chosen), segments=None), places
+
+
+def abridged(values: Any) -> str:
+    """Spell a list or an array for people."""
+    if len(values) > 6:
+        return f"<{len(values)} listed>"
+    return repr(values.tolist() if hasattr(values, "tolist") else list(values))

@@ -1,0 +1,230 @@
+"""Which stored rows a view's rows are made from: one each, or a window of them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ndbatch.arrays import (
+    Array,
+    RowList,
+    Rows,
+    ascends,
+    at,
+    count_below,
+    pointers_for,
+    spelled_out,
+    within,
+)
+from ndbatch.lazy import cached_property
+from ndbatch.sources import RowMap
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_FIRST = np.zeros(1, np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class ViewRows(RowMap):
+    """The `chosen` ones of a view's possible rows."""
+
+    chosen: RowList
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        """The axes that a row has before those of a stored row."""
+        return ()
+
+    @property
+    def ascends(self) -> bool:
+        """Whether no row starts earlier in storage than the one before it."""
+        return ascends(self.chosen)
+
+    @abstractmethod
+    def rows_before(self, stored: Rows) -> Rows:
+        """Return how many of the rows, which ascend, start before each of these stored rows."""
+
+    def choose(self, places: RowList) -> Self:
+        """Return the map of some of these rows."""
+        return replace(self, chosen=within(self.chosen, places))
+
+
+@dataclass(frozen=True, eq=False)
+class SingleRows(ViewRows):
+    """Row `r` is the stored row `chosen[r]`."""
+
+    def stored(self, rows: Rows) -> Rows:
+        return at(self.chosen, rows)
+
+    def extent(self, rows: range) -> range:
+        return _extent(within(self.chosen, rows))
+
+    def rows_before(self, stored: Rows) -> Rows:
+        return count_below(self.chosen, stored)
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """Step `t` of episode `e` is the stored row `origins[e] + line[shifts[e] + t]`."""
+
+    #: The number of stored rows that there are.
+    stored_rows: int
+    lengths: Rows
+    line: RowList
+    origins: Rows | None = None
+    shifts: Rows | None = None
+    #: The later stored axis whose places are the steps, if each stored row is an episode.
+    time_axis: int | None = None
+
+    @property
+    def unbroken(self) -> bool:
+        """Whether the steps of an episode follow one another in storage."""
+        return isinstance(self.line, range) and self.line.step == 1
+
+    @cached_property
+    def ascends(self) -> bool:
+        """Whether no step lies earlier in storage than the one before it."""
+        if self.origins is None:
+            return ascends(self.line)
+        return ascends(self.line) and bool((np.diff(self.origins[self.lengths > 0]) > 0).all())
+
+    def stored(self, episodes: Array, steps: Rows) -> Rows:
+        """Return the stored row of each step."""
+        stored = at(self.line, steps if self.shifts is None else steps + self.shifts[episodes])
+        return stored if self.origins is None else stored + self.origins[episodes]
+
+
+@dataclass(frozen=True, eq=False)
+class Windows(ViewRows):
+    """Windows of `size` steps. Nothing here grows with their number, unless `chosen` is a list."""
+
+    episodes: Episodes
+    size: int
+    stride: int
+    pad: tuple[int, int]
+    #: The windows before each episode, and before the end.
+    firsts: Rows
+    #: The places of a window that are kept. An integer leaves a row without that axis.
+    offsets: int | RowList
+
+    @classmethod
+    def over(cls, episodes: Episodes, size: int, stride: int, pad: tuple[int, int]) -> Windows:
+        """Return all the windows of these episodes."""
+        lengths = episodes.lengths
+        firsts = pointers_for(((lengths + sum(pad) - size) // stride + 1).clip(0) * (lengths > 0))
+        return cls(range(firsts[-1]), episodes, size, stride, pad, firsts, range(size))
+
+    @cached_property
+    def length(self) -> int:  # type: ignore[override]
+        return len(self._gathered)
+
+    @cached_property
+    def run_count(self) -> int:  # type: ignore[override]
+        return 1 if self._in_runs else self.length
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        return () if isinstance(self.offsets, int) else (len(self.offsets),)
+
+    @property
+    def ascends(self) -> bool:
+        return super().ascends and self.episodes.ascends
+
+    def stored(self, rows: Rows) -> Rows:
+        return self._stored(at(self.chosen, rows), spelled_out(self._gathered)).reshape(-1)
+
+    def real(self, rows: Rows) -> Array:
+        """Return, for each place of each of `rows`, whether it is not padding."""
+        episodes, starts = self._locate(at(self.chosen, rows))
+        offsets = self.offsets if isinstance(self.offsets, int) else spelled_out(self.offsets)
+        steps, lengths = np.add.outer(starts, offsets), self.episodes.lengths[episodes]
+        real: Array = (steps >= 0) & (steps < lengths.reshape(-1, *[1] * len(self.lead)))
+        return real
+
+    def runs(self, rows: Rows) -> tuple[Rows, Rows]:
+        if not self._in_runs:
+            return super().runs(rows)
+        ends = self._stored(
+            at(self.chosen, rows), np.array([self._gathered[0], self._gathered[-1]])
+        )
+        return ends[:, :1], ends[:, 1:] + 1
+
+    def unbroken(self, rows: Rows) -> Rows | None:
+        if not self._in_runs or self.length == 1:
+            return None
+        episodes, steps = self._locate(at(self.chosen, rows))
+        if first := self._gathered[0]:
+            steps = steps + first
+        if (
+            any(self.pad)
+            and ((steps < 0) | (steps + self.length > self.episodes.lengths[episodes])).any()
+        ):
+            return None
+        return self.episodes.stored(episodes, steps)
+
+    def extent(self, rows: range) -> range:
+        episodes = self.episodes
+        if not episodes.ascends:
+            return range(episodes.stored_rows)
+        windows, offsets = _extent(within(self.chosen, rows)), _extent(self._gathered)
+        ends = self._stored(
+            np.array([windows[0], windows[-1]]), np.array([offsets[0], offsets[-1]])
+        )
+        return range(ends[0, 0], ends[1, 1] + 1)
+
+    def rows_before(self, stored: Rows) -> Rows:
+        # A binary search among all the windows, for every stored row at once.
+        low, high = np.zeros(len(stored), np.int64), np.full(len(stored), self.firsts[-1])
+        while len(searching := np.flatnonzero(low < high)):
+            middle = (low[searching] + high[searching]) // 2
+            before = self._stored(middle, np.zeros(1, np.int64))[:, 0] < stored[searching]
+            low[searching[before]], high[searching[~before]] = middle[before] + 1, middle[~before]
+        return count_below(self.chosen, low)
+
+    @cached_property
+    def _gathered(self) -> RowList:
+        """The places that are read. That is one even if none is kept."""
+        offsets = self.offsets
+        return (
+            range(offsets, offsets + 1)
+            if isinstance(offsets, int)
+            else offsets
+            if len(offsets)
+            else range(1)
+        )
+
+    @cached_property
+    def _in_runs(self) -> bool:
+        offsets = self._gathered
+        return self.episodes.unbroken and isinstance(offsets, range) and offsets.step == 1
+
+    def _locate(self, windows: Rows) -> tuple[Rows, Rows]:
+        """Return each window's episode, or the only one, and the step at which it starts."""
+        episodes = _FIRST
+        if len(self.firsts) > 2:
+            episodes = self.firsts.searchsorted(windows, "right") - 1
+            windows = windows - self.firsts[episodes]
+        steps = windows if self.stride == 1 else windows * self.stride
+        return episodes, steps - self.pad[0] if self.pad[0] else steps
+
+    def _stored(self, windows: Rows, offsets: Rows) -> Rows:
+        """Return a line of stored rows for each window. Padding repeats an episode's edge."""
+        episodes, starts = self._locate(windows)
+        steps = starts[:, None] + offsets
+        if any(self.pad):
+            np.maximum(steps, 0, out=steps)
+            np.minimum(steps, self.episodes.lengths[episodes, None] - 1, out=steps)
+        return self.episodes.stored(episodes[:, None], steps)
+
+
+def _extent(rows: RowList) -> range:
+    if isinstance(rows, range):
+        return range(min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1)
+    return range(rows.min(), rows.max() + 1)

@@ -1,0 +1,179 @@
+"""`View.windows`, and the mask of their padding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ndbatch import arguments
+from ndbatch.arrays import Array, Rows, at, pointers_for, spelled_out
+from ndbatch.columns import Dense, DenseSpec
+from ndbatch.sources import Hints, Source
+from ndbatch.sources.outline import Origin, Outline
+from ndbatch.views.derived import Derived
+from ndbatch.views.fillna import held
+from ndbatch.views.recipe import Block, Recipe, Step, abridged
+from ndbatch.views.row_maps import Episodes, Windows
+from ndbatch.views.stored import Stored, Wanted, narrowed
+
+
+def windowed(
+    recipe: Recipe, length: Any, stride: Any, episodes: Any, pad: Any, pad_value: Any
+) -> Recipe:
+    """Return the recipe for the windows of each episode."""
+    length, stride = arguments.integer("length", length, 1), arguments.integer("stride", stride, 1)
+    if not isinstance(pad, tuple | list) or len(pad) != 2:
+        raise TypeError(
+            f"pad={pad!r} is not a pair. Pass the steps to add before and after, as in (1, 0)."
+        )
+    pad = arguments.integer("pad[0]", pad[0], 0), arguments.integer("pad[1]", pad[1], 0)
+    if recipe.kind == "sparse":
+        raise TypeError(
+            f"{recipe.name} is sparse, and windows of it would have three axes. Take windows of "
+            "one column, or of its .read().toarray()."
+        )
+    by_row = isinstance(episodes, str) and episodes == "rows"
+    if recipe.windows or (
+        by_row and recipe.kind == "dense" and not recipe.kept_axes and recipe.added
+    ):
+        # Its steps are no stored rows, so its own rows are treated as stored.
+        recipe = replace(Recipe.of(Derived(recipe)), segments=recipe.segments)
+    found = _each_row(recipe) if by_row else _across_rows(recipe, episodes)
+    if max(length, stride, *pad) >= 2**40:
+        raise ValueError(
+            f"length={length}, stride={stride} and pad={pad} must each be under 2**40."
+        )
+    windows = Windows.over(found, length, stride, pad)
+    if not len(windows):
+        raise ValueError(
+            f"length={length} gives no window, since the longest episode of {recipe.name} has "
+            f"{found.lengths.max(initial=0)} steps and pad={pad}. Lower length, or raise pad."
+        )
+    given = {
+        "stride": stride != 1 and stride,
+        "pad": any(pad) and pad,
+        "episodes": by_row and "rows",
+    }
+    words = [str(length), *(f"{name}={value!r}" for name, value in given.items() if value)]
+    words += [f"episodes={abridged(found.lengths)}"] * (not by_row and len(found.lengths) > 1)
+    words += [f"pad_value={pad_value!r}"] * (pad_value is not None)
+    step = None if pad_value is None else _Pad(_padding(recipe, pad_value))
+    crop = list(recipe.crop)
+    if (axis := found.time_axis) is not None:
+        crop[axis] = range(recipe.stored.outline.shape[1 + axis])
+    return recipe.then(
+        f".windows({', '.join(words)})",
+        found.lengths,
+        step=step if any(pad) else None,
+        rows=windows,
+        crop=tuple(crop),
+        kind="dense",
+        segments=np.diff(windows.firsts),
+    )
+
+
+def mask_of(recipe: Recipe) -> Recipe:
+    """Return the recipe for where the windows of `recipe` are not padding."""
+    return replace(Recipe.of(_Mask(recipe)), segments=recipe.segments)
+
+
+def _across_rows(recipe: Recipe, episodes: Any) -> Episodes:
+    count, segments = len(recipe.rows), recipe.segments
+    if recipe.kind == "ragged":
+        raise TypeError(
+            f"{recipe.name} is ragged, so only each row can be an episode. Pass episodes='rows'."
+        )
+    if episodes is None and count and (segments is None or len(segments) != 1):
+        whole = "episodes=[len(v)] for windows that run across"
+        if segments is None:
+            raise ValueError(
+                f"The rows of {recipe.name} are not in their stored order, so its episodes are not "
+                f"known. Pass their lengths as episodes=, or {whole} all its rows."
+            )
+        raise ValueError(
+            f"{recipe.name} is joined from {len(segments)} segments. Pass episodes=v.segments to "
+            f"keep each window inside one, or {whole} them."
+        )
+    lengths = np.asarray([count] if episodes is None else episodes)
+    if lengths.ndim != 1 or (
+        lengths.size and (lengths.dtype.kind not in "iu" or lengths.min() < 0)
+    ):
+        raise (ValueError if isinstance(episodes, str) or lengths.dtype.kind == "i" else TypeError)(
+            f"episodes={episodes!r:.80} is not a list of lengths. Pass whole numbers from 0 up, "
+            "such as v.segments, or 'rows'."
+        )
+    if (total := sum(lengths.tolist())) != count:
+        ends = " For the ends of episodes, pass np.diff(ends, prepend=0)." * (count in lengths[-1:])
+        raise ValueError(
+            f"episodes adds up to {total}, but {recipe.name} has {count} rows. "
+            f"Pass the length of each episode, in order.{ends}"
+        )
+    lengths = lengths.astype(np.int64)
+    shifts = pointers_for(lengths)[:-1] if len(lengths) > 1 else None
+    return Episodes(recipe.stored.outline.shape[0], lengths, recipe.rows.chosen, shifts=shifts)
+
+
+def _each_row(recipe: Recipe) -> Episodes:
+    rows, shape = spelled_out(recipe.rows.chosen), recipe.stored.outline.shape
+    if recipe.kind == "ragged":
+        pointers = recipe.stored.pointers()
+        lengths = at(pointers, rows + 1) - (origins := at(pointers, rows))
+        return Episodes(int(pointers[-1]), lengths, range(lengths.max(initial=0)), origins, None, 0)
+    if not recipe.kept_axes:
+        raise ValueError(
+            f"episodes='rows' takes axis 1 as time, and {recipe.name} has shape {recipe.shape}. "
+            "For windows along the rows, leave episodes out."
+        )
+    axis = recipe.kept_axes[0]
+    line, steps = recipe.places[axis], shape[1 + axis]
+    return Episodes(shape[0] * steps, np.full(len(rows), len(line)), line, rows * steps, None, axis)
+
+
+def _padding(recipe: Recipe, value: Any) -> Array:
+    padding = held("pad_value", value, recipe.dtype)
+    if recipe.categories is not None and value not in range(-1, len(recipe.categories)):
+        raise ValueError(
+            f"pad_value={value!r} is no code of {recipe.name}. Pass -1, which is a missing value."
+        )
+    return padding
+
+
+@dataclass(frozen=True, eq=False)
+class _Pad(Step):
+    value: Array
+
+    def apply(self, block: Block) -> None:
+        assert isinstance(block.row_map, Windows)
+        padding = ~block.row_map.real(block.rows)
+        block.values[padding] = self.value
+        if block.missing is not None:
+            block.missing[padding] = False
+
+
+class _Mask(Stored):
+    computed = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.windows is not None
+        self._windows, shape = recipe.windows, (len(recipe.rows), *recipe.rows.lead)
+        self._origin = recipe.stored, recipe.digest
+        super().__init__(f"{recipe.name}.mask", Outline("dense", shape, np.dtype(bool)))
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, _MaskSource(self._windows, self.outline), wanted)
+
+    def origin(self) -> Origin:
+        name, files = self._origin[0].origin()
+        return Origin([name, self._origin[1].hex(), "mask"], files)
+
+
+class _MaskSource(Source):
+    def __init__(self, windows: Windows, outline: Outline) -> None:
+        spec, hints = DenseSpec(outline.shape, outline.dtype), Hints("worked out", in_memory=True)
+        super().__init__(spec, hints, reads=())
+        self._windows = windows
+
+    def take(self, rows: Rows) -> Dense:
+        return Dense(self._windows.real(rows))

@@ -1,0 +1,201 @@
+"""Seeded chains of views over every kind of storage, against numpy."""
+
+import os
+import pickle
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from ndbatch import NDArrayIter, View, concat, view
+from tests.support import same, seeded, to_numpy
+from tests.test_contract import SOURCES, SPARSE
+from tests.views.oracle import windows_of
+
+ROUNDS = int(os.environ.get("NDBATCH_ROUNDS", 8))
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A view, and what it should be."""
+
+    view: View
+    values: np.ndarray
+    sparse: bool
+    segments: tuple | None
+    mask: np.ndarray | None = None
+
+
+def draw_index(rng, length, later):
+    kind = rng.integers(6 if later else 5)
+    if kind < 2:
+        start, stop = sorted(rng.integers(0, length + 1, 2).tolist())
+        return slice(min(start, length - 1), max(stop, start + 1), int(rng.integers(1, 3)))
+    if kind == 2:
+        return slice(None, None, int(rng.choice([-2, -1, 1, 3])))
+    if kind == 3:
+        return rng.integers(-length, length, rng.integers(1, length + 3)).tolist()
+    if kind == 4:
+        return (rng.random(length) < 0.6) | (np.arange(length) == rng.integers(length))
+    return int(rng.integers(-length, length))
+
+
+def index(rng, pair, _):
+    axis = int(rng.integers(pair.values.ndim))
+    entry = draw_index(rng, pair.values.shape[axis], axis > 0)
+    key = (*[slice(None)] * axis, entry)
+    if axis and axis == pair.values.ndim - 1 and rng.integers(2):
+        key = (..., entry)
+    segments, mask = pair.segments, pair.mask
+    rows = np.arange(len(pair.values))[key[0] if not axis else slice(None)]
+    if segments is not None and rows.tolist() != list(range(len(pair.values))):
+        owners = np.repeat(np.arange(len(segments)), segments)[rows]
+        ascends = (np.diff(rows) >= 0).all()
+        segments = tuple(np.unique(owners, return_counts=True)[1]) if ascends else None
+    if mask is not None and axis < mask.ndim:
+        mask = mask[(*[slice(None)] * axis, entry)]
+    sparse = pair.sparse and not isinstance(entry, int)
+    return Pair(pair.view[key], pair.values[key], sparse, segments, mask)
+
+
+def cast(rng, pair, _):
+    dtype = rng.choice(["float64", "float32", "int16", "int64"])
+    return replace(pair, view=pair.view.astype(dtype), values=pair.values.astype(dtype))
+
+
+def window(rng, pair, _):
+    if pair.sparse or pair.values.size > 5000:
+        return pair
+    values, pad = pair.values, tuple(rng.integers(0, 4, 2).tolist()) if rng.integers(2) else (0, 0)
+    if values.ndim > 1 and rng.integers(2):
+        episodes, each = "rows", list(values)
+    else:
+        cuts = np.sort(rng.integers(0, len(values) + 1, rng.integers(4)))
+        each = np.split(values, cuts)
+        episodes = [len(episode) for episode in each]
+    length = int(rng.integers(1, min(6, max(map(len, each)) + sum(pad)) + 1))
+    options = {
+        "stride": int(rng.integers(1, 4)),
+        "pad": pad,
+        "pad_value": [None, 7][rng.integers(2)],
+    }
+    values, mask, counts = windows_of(each, length, **options)
+    return Pair(
+        pair.view.windows(length, episodes=episodes, **options), values, False, counts, mask
+    )
+
+
+def join(rng, pair, _):
+    other = pair.values.astype("f4")[::-1][: rng.integers(1, 9)] + (not pair.sparse)
+    given = scipy.sparse.csr_matrix(other) if pair.sparse else other
+    order = slice(None, None, int(rng.choice([1, -1])))
+    segments = [pair.segments or (len(pair.values),), (len(other),)][order]
+    joined, values = concat([pair.view, given][order]), np.concatenate([pair.values, other][order])
+    return Pair(joined, values, pair.sparse, (*segments[0], *segments[1]))
+
+
+def cache(rng, pair, folder):
+    if pair.mask is not None:
+        return pair
+    return replace(pair, view=pair.view.cache(folder, key=str(rng.random())))
+
+
+def encode(rng, pair, _):
+    if pair.sparse or pair.view.categories is not None:
+        return pair
+    names, codes = np.unique(pair.values, return_inverse=True)
+    encoded = pair.view.encode()
+    assert encoded.categories == names.tolist()
+    same(encoded.read(), codes.reshape(pair.values.shape))
+    return pair
+
+
+def check(pair):
+    found = pair.view
+    assert (found.shape, len(found)) == (pair.values.shape, len(pair.values)), found
+    assert (found.dtype.name, found.segments) == (pair.values.dtype.name, pair.segments), found
+    whole = found.read()
+    assert scipy.sparse.issparse(whole) == pair.sparse and whole.dtype == found.dtype
+    same(whole, pair.values)
+    same(to_numpy(found[-1]).reshape(pair.values.shape[1:]), pair.values[-1])
+    if pair.mask is not None:
+        same(found.mask.read(), pair.mask)
+
+
+def check_together(rng, pairs):
+    """Iterate over views of one input, which share its reads."""
+    count = min(len(pair.values) for pair in pairs)
+    options = {
+        "batch_size": int(rng.integers(1, 9)),
+        "shuffle": [False, True, "chunks"][rng.integers(3)],
+        "rows": [None, rng.integers(0, count, count)][rng.integers(2)],
+        "num_workers": [None, 0, 2][rng.integers(3)],
+        "buffer_bytes": [0, 600, 4000, 2**29][rng.integers(4)],
+    }
+    try:
+        it = NDArrayIter([pair.view[:count] for pair in pairs], seed=0, **options)
+    except ValueError as error:
+        assert options["shuffle"] == "chunks" and "do not ascend" in str(error)
+        return
+    assert it.explain()
+    seen = []
+    for batch in it.repeat(2):
+        seen += batch.index[batch.mask].tolist()
+        for array, pair in zip(batch.data, pairs, strict=True):
+            same(array, pair.values[batch.index])
+            assert array.dtype == pair.view.dtype
+            assert array.has_canonical_format if pair.sparse else array.flags.c_contiguous
+            (array.data if pair.sparse else array)[...] = 0  # It would show in what shares it.
+    rows = range(count) if options["rows"] is None else options["rows"].tolist()
+    assert sorted(seen) == sorted([*rows, *rows])
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SOURCES if kind != "jax"])
+def test_any_chain_of_views_gives_what_numpy_does(kind, stored, tmp_path):
+    rng, (ranks, make) = seeded("chains", kind), SOURCES[kind]
+    operations = [index] * 5 + [window] * 3 + [cast, join, cache, encode]
+    for _ in range(ROUNDS):
+        shape = (rng.integers(1, 30), *rng.integers(1, 8, rng.choice(ranks) - 1))
+        x = (rng.integers(0, 100, shape) * (rng.random(shape) < 0.7)).astype(
+            rng.choice(["f4", "i2"])
+        )
+        movable = ranks == (1, 2, 3)
+        axis = int(rng.integers(-x.ndim, x.ndim)) if movable and rng.integers(2) else 0
+        base = view(
+            make(np.ascontiguousarray(np.moveaxis(x, 0, axis)), stored, tmp_path), axis=axis
+        )
+        pairs = [Pair(base, x, kind in SPARSE, base.segments)]
+        if hasattr(base, "mask"):
+            pairs = [replace(pairs[0], mask=base.mask.read())]
+        for _ in range(rng.integers(1, 6)):
+            pairs.append(operations[rng.integers(len(operations))](rng, pairs[-1], tmp_path))
+        check(pairs[-1])
+        check_together(
+            rng, [pairs[-1], pairs[rng.integers(len(pairs))], index(rng, pairs[-1], None)]
+        )
+        if kind in ("numpy", "files", "h5ad-files"):
+            check(replace(pairs[-1], view=pickle.loads(pickle.dumps(pairs[-1].view))))
+
+
+def test_an_index_is_taken_as_numpy_takes_it_or_refused():
+    rng, x = seeded("indices"), np.arange(3 * 4 * 5 * 6).reshape(3, 4, 5, 6)
+    whole, refused = view(x), 0
+    for _ in range(400):
+        key = [draw_index(rng, length, True) for length in x.shape]
+        low, high = sorted(rng.integers(0, 5, 2))
+        key = (*key[:low], ..., *key[high:]) if rng.integers(2) else tuple(key[:high])
+        # Each axis by itself, which is what numpy does unless it pairs lists or moves an axis.
+        spelled = [*key[:low], *[slice(None)] * (high - low), *key[low + 1 :]]
+        apart = x
+        for axis, entry in reversed([*enumerate(spelled if any(k is ... for k in key) else key)]):
+            apart = apart[(*[slice(None)] * axis, entry)]
+        try:
+            found = np.asarray(whole[key])
+        except IndexError as error:
+            assert "one axis at a time" in str(error)
+            refused += 1
+            continue
+        same(found, x[key])
+        same(found, apart)
+    assert 20 < refused < 200
