@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ndbatch.arrays import Rows
-from ndbatch.columns import Column, RowSpec
+from ndbatch.columns import Column, DenseSpec, RowSpec
+from ndbatch.lazy import cached_property
 from ndbatch.sources.protocol import Source
 from ndbatch.storage import Piece
 
@@ -56,6 +57,10 @@ class SourceView:
         """Return the view of a source as it is stored."""
         return cls(source, source.spec, source.pieces)
 
+    @cached_property
+    def _dense(self) -> bool:
+        return isinstance(self.source.spec, DenseSpec)
+
     def rows_from(
         self,
         take: Callable[[Rows], Column],
@@ -69,7 +74,7 @@ class SourceView:
         """
         if slots is not None or (row_map := self.row_map) is None:
             column = take(rows if slots is None else slots)
-        elif take_windows and (starts := row_map.unbroken(rows)) is not None:
+        elif take_windows and self._dense and (starts := row_map.unbroken(rows)) is not None:
             column = take_windows(starts, row_map.length)
         else:
             column = take(row_map.stored(rows))

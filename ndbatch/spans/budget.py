@@ -277,8 +277,9 @@ def _least_held(demand: Demand, plan: Plan, room: int) -> RowList:
     """Return the selection's extent or its own stored rows, whichever takes less memory."""
     selection, extent = plan.selection, demand.extent(plan.selection)
     # Rows that cannot fit are not worth listing, nor are those that are the whole extent.
-    row_bytes = demand.row_bytes(selection) * demand.rows_each(selection, scattered=False)
-    listed = len(selection) * max(row_bytes, SLOT_BYTES, demand.run_number_bytes) <= room
+    needs = demand.each_row(selection, scattered=False)
+    row_bytes = max(demand.row_bytes(selection) * needs.stored, SLOT_BYTES + needs.layout_bytes)
+    listed = len(selection) * row_bytes <= room
     whole = demand.plain and isinstance(selection.rows, range) and len(selection) == len(extent)
     if not listed or whole:
         return extent
@@ -289,17 +290,17 @@ def _least_held(demand: Demand, plan: Plan, room: int) -> RowList:
 def _span_size(staged: tuple[Staged, ...], plan: Plan, room: int, at_once: int) -> SpanSize:
     """Return spans such that `at_once` of them fill `room`, if their rows are of average size."""
     demands, scattered = [fetcher.demand for fetcher in staged], not (plan.decks or _in_order(plan))
-    counts = [demand.rows_each(plan.selection, scattered) for demand in demands]
+    needs = {demand: demand.each_row(plan.selection, scattered) for demand in demands}
     # Each stored row has a slot. That of the first is counted with the row's numbers.
     row_bytes = sum(
-        math.ceil(max(1, count) * (demand.row_bytes(plan.selection) + SLOT_BYTES)) - SLOT_BYTES
-        for demand, count in zip(demands, counts, strict=True)
+        round(own.stored * (demand.row_bytes(plan.selection) + SLOT_BYTES)) - SLOT_BYTES
+        for demand, own in needs.items()
     )
     numbers = at_once * _ROW_NUMBER_BYTES + sum(
         at_once * SLOT_BYTES
-        + _group_bytes(demand, plan, room, row_bytes * at_once) * demand.run_count
-        + demand.run_number_bytes
-        for demand in demands
+        + int(_group_bytes(demand, plan, room, row_bytes * at_once) * own.runs)
+        + own.layout_bytes
+        for demand, own in needs.items()
     )
     # Sorting a span is over before its rows arrive.
     peak = (at_once - 1) * row_bytes + max(row_bytes, _SORTING_BYTES) + numbers

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from ndbatch.allocation import allocate, computed, stretches
+from ndbatch.allocation import STRETCH, allocate, computed, stretches
 from ndbatch.arrays import (
     Array,
     DType,
     RowList,
     Rows,
-    disjoint,
     index_dtype,
     pointers_for,
     ranges,
@@ -27,7 +27,17 @@ from ndbatch.sources import JOB_BYTES, RowGroups, RowMap, Source
 # What a span's rows need is estimated from this many of them.
 _SAMPLED_ROWS = 2**10
 # What it takes for a moment to sort one run of stored rows.
-_RUN_BYTES = 64
+_RUN_BYTES = 56
+# Runs are worked out for about this many stored rows at a time.
+_STRETCH_ROWS = 2**18
+
+
+class RowNeeds(NamedTuple):
+    """The stored rows that a row needs, the runs that they make, and the bytes to lay them out."""
+
+    stored: float
+    runs: float
+    layout_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +70,6 @@ class Demand:
         return sum(row_map.run_count if row_map else 1 for row_map in self.row_maps)
 
     @property
-    def run_number_bytes(self) -> int:
-        """The memory that one row's runs take while a span is laid out."""
-        return 0 if self.plain else _RUN_BYTES * self.run_count // (8 if self.single else 1)
-
-    @property
     def even(self) -> bool:
         """Whether a span's memory follows from its number of rows alone."""
         return self.plain and not isinstance(self.source.spec, UnevenSpec)
@@ -91,15 +96,17 @@ class Demand:
         rows = selection.rows if self.plain else self.extent(selection)
         return -(-self.stored_bytes(rows) // len(rows))
 
-    def rows_each(self, selection: Selection, scattered: bool) -> float:
-        """Return about how many stored rows one more row adds to a span."""
+    def each_row(self, selection: Selection, scattered: bool) -> RowNeeds:
+        """Return about what one more row adds to a span, whose rows may be `scattered`."""
         if self.single:
-            return 1
+            return RowNeeds(1, 1, 0 if self.plain else 8)
         middle = max(0, len(selection) - _SAMPLED_ROWS) // 2
         rows = selection.at(np.arange(middle, min(middle + _SAMPLED_ROWS, len(selection))))
-        groups = rows[:: -(-len(rows) // 8), None] if scattered else [rows]
-        counts = [(stops - starts).sum() for starts, stops in map(self.union, groups)]
-        return float(np.mean(counts)) / len(groups[0])
+        samples = rows[:: -(-len(rows) // 8), None] if scattered else rows[None]
+        found = list(map(self.union, samples))
+        stored = sum(int((stops - starts).sum()) for starts, stops in found) / samples.size
+        runs = sum(len(starts) for starts, _ in found) / samples.size
+        return RowNeeds(max(1, stored), max(1, runs), 8 + int(_RUN_BYTES * runs))
 
     def stored_bytes(self, stored: RowList) -> int:
         """Return the memory for these stored rows."""
@@ -114,7 +121,8 @@ class Demand:
         """Return a stored row that each of `rows` needs."""
         if (row_map := self.row_maps[0]) is None:
             return rows
-        return computed(len(rows), np.int64, lambda s: row_map.runs(rows[s])[0][:, 0])
+        step = max(1, STRETCH // row_map.run_count)
+        return computed(len(rows), np.int64, lambda s: row_map.runs(rows[s])[0][:, 0], step)
 
     def runs(self, rows: Rows) -> tuple[Rows, Rows]:
         """Return the runs of stored rows that `rows` need, with `run_count` for each."""
@@ -123,17 +131,21 @@ class Demand:
         return starts, stops
 
     def union(self, rows: Rows) -> tuple[Rows, Rows]:
-        """Return ascending runs, some of them empty, with each stored row that `rows` need once."""
-        return disjoint(*self.runs(rows))
+        """Return ascending runs that do not touch, with each stored row that `rows` need."""
+        rows = np.sort(rows)  # Then most runs are merged within their stretch.
+        found = [_merged(*self.runs(rows[stretch])) for stretch in self._stretches(len(rows))]
+        return (
+            found[0] if len(found) == 1 else _merged(*map(np.concatenate, zip(*found, strict=True)))
+        )
 
     def stored(self, rows: Rows) -> RowList:
         """Return the stored rows that `rows` need, ascending and without repeats."""
         if self.single:
             return np.unique(self.firsts(rows)).astype(self.number_dtype, copy=False)
         starts, stops = self.union(rows)
-        if (count := int((stops - starts).sum())) == stops[-1] - starts[0]:
-            return range(starts[0], stops[-1])
-        stored, done = allocate((count,), self.number_dtype), 0
+        if len(starts) == 1:
+            return range(starts[0], stops[0])
+        stored, done = allocate((int((stops - starts).sum()),), self.number_dtype), 0
         for some in stretches_of_ranges(starts, stops):
             stored[done : (done := done + len(some))] = some
         return stored
@@ -145,14 +157,35 @@ class Demand:
     def first_needs(self, rows: Rows) -> tuple[Rows, Array]:
         """Return the groups that `rows` need, and for each the first place in `rows` that does."""
         if self.single:
-            groups, places = sort_with_places(self.first_groups(rows))
-        else:
-            starts, stops = self.runs(rows)
+            return _first_places(self.first_groups(rows))
+        found = []
+        for stretch in self._stretches(len(rows)):
+            starts, stops = self.runs(rows[stretch])
             first, end = self.groups.of(starts), self.groups.of(stops - 1) + 1
-            groups, places = sort_with_places(ranges(first, end))
+            groups, places = _first_places(ranges(first, end))
             places = (end - first).cumsum().searchsorted(places, "right") // self.run_count
-        firsts = run_edges(groups)[:-1]
-        return groups[firsts], places[firsts]
+            found.append((groups, places + stretch.start))
+        groups, places = map(np.concatenate, zip(*found, strict=True))
+        groups, firsts = _first_places(groups)
+        return groups, places[firsts]
+
+    def _stretches(self, count: int) -> Iterator[slice]:
+        return stretches(
+            count, max(1, _STRETCH_ROWS // sum(m.length if m else 1 for m in self.row_maps))
+        )
+
+
+def _merged(starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
+    starts, stops = np.sort(starts), np.sort(stops)  # Sorted apart, they cover the same numbers.
+    gaps = starts[1:] > stops[:-1]
+    return starts[np.append(True, gaps)], stops[np.append(gaps, True)]
+
+
+def _first_places(numbers: Rows) -> tuple[Rows, Array]:
+    """Return the distinct numbers in order, with the first place that each one has."""
+    numbers, places = sort_with_places(numbers)
+    firsts = run_edges(numbers)[:-1]
+    return numbers[firsts], places[firsts]
 
 
 def sort_with_places(numbers: Array) -> tuple[Rows, Array]:

@@ -37,6 +37,9 @@ class Join:
     ) -> Join:
         """Return the join of pieces whose columns have these `names`, or say why there is none."""
         titles, outlines = [title for title, _ in pieces], [outline for _, outline in pieces]
+        # AnnData stores text as a categorical only in the files where some of it repeats.
+        if any(outline.dtype.kind == "O" for outline in outlines):
+            outlines = list(map(_as_text, outlines))
         first, compound = outlines[0], bool(outlines[0].dtype.names)
         for place, outline in enumerate(outlines):
             if (remedy := _unlike(first, outline)) is not None:
@@ -102,9 +105,17 @@ class Join:
         outline, title = self.outline, f"{title}, {self.pieces[place][0]},"
         if outline.categories is not None:
             return wrappers.relabelled(source, outline.categories, outline.dtype)
+        if self.pieces[place][1].categories is not None:
+            return wrappers.as_names(source)
         if names := source.spec.dtype.names:
             return wrappers.with_fields(title, source, names, only(outline.dtype, wanted.fields))
         return wrappers.converted(title, source, outline.dtype)
+
+
+def _as_text(outline: Outline) -> Outline:
+    if outline.categories is None or not all(isinstance(n, str) for n in outline.categories):
+        return outline
+    return replace(outline, dtype=np.dtype(object), categories=None, nullable=True)
 
 
 def _unlike(first: Outline, other: Outline) -> str | None:

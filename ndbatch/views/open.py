@@ -87,13 +87,14 @@ def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceVie
         source, picking = wrappers.cropped(source, picks), False  # There is no read to share.
     stored = source.spec
     every_row = not recipe.windows and is_all(recipe.rows.chosen, stored.shape[0])
-    spec = _spec(
-        recipe, stored if every_row or recipe.kind == "dense" else stored.chosen(recipe.rows.chosen)
-    )
+    spec = _spec(recipe, stored, every_row)
     masked = isinstance(stored, DenseSpec) and stored.missing is not None
     reshaped = recipe.kind != "ragged" and spec.shape[1:] != stored.shape[1:]
+    changed = picking or reshaped or type(spec) is not type(stored) or recipe.steps
     finish = None
-    if picking or masked or reshaped or recipe.steps or recipe.stored.transposed:
+    if isinstance(spec, CsrSpec) and (changed or spec.bounded):
+        spec, changed = _bounded(spec, recipe.places[0]), True
+    if changed or masked or recipe.stored.transposed:
         finish = Finish(title, recipe, stored, spec, picks if picking else None)
     pieces = _pieces(recipe, source, spec, picks if picking else None, every_row)
     return SourceView(
@@ -108,18 +109,20 @@ def _among(read: RowList, places: RowList) -> RowList:
     return compact(count_below(read, spelled_out(places)))
 
 
-def _spec(recipe: Recipe, rows: RowSpec) -> RowSpec:
+def _spec(recipe: Recipe, stored: RowSpec, every_row: bool) -> RowSpec:
     if recipe.kind == "dense":
         return DenseSpec(recipe.shape, recipe.dtype, recipe.categories)
-    spec = rows if rows.dtype == recipe.dtype else rows.retyped(recipe.dtype)
-    if not isinstance(spec, CsrSpec) or (recipe.bare and not spec.bounded):
-        return spec
-    columns = recipe.places[0]
+    spec = stored if every_row else stored.chosen(recipe.rows.chosen)
+    spec = spec if spec.dtype == recipe.dtype else spec.retyped(recipe.dtype)
+    return replace(spec, shape=recipe.shape) if recipe.kind == "sparse" else spec
+
+
+def _bounded(spec: CsrSpec, columns: RowList) -> CsrSpec:
+    """Bound the lengths of finished sparse rows, which have no column twice."""
     repeats = 1 if isinstance(columns, range) else int(np.bincount(columns).max(initial=1))
-    # A delivered row has no column twice.
     lengths = np.minimum(np.diff(spec.pointers).astype(np.int64) * repeats, len(columns))
     pointers = np.append(0, lengths.cumsum()).astype(index_dtype(int(lengths.sum())))
-    return replace(spec, shape=recipe.shape, pointers=pointers, bounded=True)
+    return replace(spec, pointers=pointers, bounded=True)
 
 
 def _pieces(

@@ -43,8 +43,9 @@ def _open_chunk(chunk: Any, title: str) -> Source:
             chunk.fill_null(False if types.is_boolean(kind) else 0) if chunk.null_count else chunk
         )
         return ArraySource(_to_numpy(filled), missing=missing)
-    # An extension type with a shape is an array a row. Arrow's may permute its axes.
-    shape = None if getattr(kind, "permutation", None) else getattr(kind, "shape", None)
+    if hasattr(chunk, "to_numpy_ndarray") and len(chunk) and not chunk.null_count:
+        return ArraySource(chunk.to_numpy_ndarray())  # A tensor, which may permute its axes.
+    shape = getattr(kind, "shape", None)  # Hugging Face's arrays are nested lists with a shape.
     levels = [chunk.storage if shape and None not in shape else chunk]
     while _is_list(levels[-1].type):
         levels.append(levels[-1].flatten())

@@ -50,23 +50,22 @@ def open_column(column: Any, title: str) -> Source:
         return _Sparse(getattr(column, "array", column))
     dtype = getattr(column.dtype, "numpy_dtype", None)
     if dtype is None or dtype.kind not in "biuf":
-        values = np.asarray(column)
-        return _Times(column, values) if values.dtype.kind in "mM" else ArraySource(values)
+        return _Column(column, np.asarray(column))
     # A nullable column: left to itself, pandas would make objects or floats of it.
     if dtype.kind == "f":
-        return ArraySource(np.asarray(column.to_numpy(dtype, na_value=np.nan)))
+        return _Column(column, column.to_numpy(dtype, na_value=np.nan))
     values = column.to_numpy(dtype, na_value=dtype.type(0))
     return ArraySource(np.asarray(values), missing=np.asarray(column.isna()))
 
 
-class _Times(ArraySource):
+class _Column(ArraySource):
     def __init__(self, column: Any, values: Array) -> None:
         super().__init__(values)
         self._column = column
 
     def objects(self, rows: Rows) -> Array:
         """Return the rows for a table of objects, which holds pandas' own."""
-        return np.asarray(self._column.take(rows).to_numpy(object))
+        return np.asarray(self._column.array.take(rows).to_numpy(object))
 
 
 class _Sparse(Source):

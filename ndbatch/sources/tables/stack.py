@@ -57,8 +57,7 @@ def stacked(title: str, rows: int, columns: Sequence[tuple[Any, Opener]], layout
 
 def table_dtype(dtypes: Sequence[DType]) -> DType:
     """Return the dtype of a table whose columns have these."""
-    if len(distinct := set(dtypes)) == 1:
-        return dtypes[0]
+    distinct = set(dtypes)
     numeric = all(dtype.kind in "biufc" for dtype in distinct)
     return np.result_type(*distinct or [float]) if numeric else np.dtype(object)
 

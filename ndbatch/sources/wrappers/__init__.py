@@ -1,11 +1,12 @@
 """Sources that read less of another source, or give its rows in another form."""
 
-from ndbatch.sources.wrappers.convert import converted, relabelled, with_fields
+from ndbatch.sources.wrappers.convert import as_names, converted, relabelled, with_fields
 from ndbatch.sources.wrappers.crop import cropped
 from ndbatch.sources.wrappers.sparse_columns import with_columns
 from ndbatch.sources.wrappers.steps import has_flat_steps, time_steps
 
 __all__ = [
+    "as_names",
     "converted",
     "cropped",
     "has_flat_steps",

@@ -11,7 +11,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows
 from ndbatch.casting import may_round, promoted
-from ndbatch.columns import Column, DenseSpec, RowSpec
+from ndbatch.columns import Column, DenseSpec, RowSpec, dense_array
 from ndbatch.sources.protocol import Crop, Source
 from ndbatch.sources.wrappers.base import RowWise
 
@@ -52,6 +52,18 @@ def relabelled(source: Source, categories: list[Any], dtype: DType) -> Source:
     codes = np.array([*map(code_of.get, spec.categories), -1], dtype)
     spec = replace(spec, dtype=dtype, categories=categories)
     return _Converted(source, spec, lambda values: codes[values.astype(np.int64)], False)
+
+
+def as_names(source: Source) -> Source:
+    """Return categorical codes as the names that they stand for."""
+    spec = source.spec
+    assert isinstance(spec, DenseSpec) and spec.categories is not None
+    names = np.fromiter([*spec.categories, ""], object)
+    missing = dense_array(source.take(np.arange(spec.shape[0]))) < 0 if spec.shape[0] else None
+    spec = DenseSpec(
+        spec.shape, names.dtype, None, missing if missing is None or missing.any() else None
+    )
+    return _Converted(source, spec, lambda values: names[values.astype(np.int64)], False)
 
 
 class _Converted(RowWise):

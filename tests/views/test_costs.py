@@ -1,0 +1,192 @@
+"""What views cost in decodes and memory, what `explain()` says, and their "chunks" orders."""
+
+import hashlib
+import re
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+from ndbatch import NDArrayIter, concat, view
+from tests.support import Lazy, RowByRow, same, traced_peak, write_csr
+
+X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
+
+
+def stated(it):
+    """Return the least and the most decodes that `explain()` gives."""
+    words = re.search(r"about ([\d.]+)(?: to ([\d.]+))? times|decoded once", it.explain())
+    return float(words[1] or 1), float(words[2] or words[1] or 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    ("rows", "length", "stride"), [(256, 16, 1), (256, 17, 16), (16, 16, 1), (1, 25, 1)]
+)
+@pytest.mark.parametrize(
+    ("shuffle", "share", "most"), [(False, 4, 1.15), (True, 1, 1), ("chunks", 4, 1.999)]
+)
+def test_windows_decode_each_chunk_about_once(
+    stored, decodes, rows, length, stride, shuffle, share, most, workers
+):
+    x = X[: 4000 if rows == 1 else None]
+    windows = view(stored(x, chunks=(rows, 32), compression=1)).windows(length, stride=stride)
+    options = {"buffer_bytes": x.nbytes // share, "num_workers": workers, "seed": 0}
+    it = NDArrayIter(windows[:, :-1], windows[:, -1], 32, shuffle, "keep", **options)
+    for batch in it:
+        same(batch.label[0], x[batch.index * stride + length - 1])
+    times, (least, greatest) = len(decodes) / (len(x) / rows), stated(it)
+    assert 0.99 <= times <= most and least - 0.15 <= times <= greatest + 0.15
+    assert f"view.windows({length}" in it.explain() and "[:, -1]" in it.explain()
+
+
+def test_an_exact_shuffle_of_windows_states_its_cost_and_names_cache(stored, decodes):
+    windows = view(stored(X, chunks=(256, 32), compression=1)).windows(16)[::4]
+    with pytest.warns(UserWarning, match=r"decodes each chunk.*\.cache\(folder\) before \.windows"):
+        it = NDArrayIter(windows, None, 32, True, buffer_bytes=X.nbytes // 8, num_workers=0)
+    list(it)
+    assert len(decodes) / 100 == pytest.approx(stated(it)[0], rel=0.1)
+
+
+def test_the_warning_about_a_plain_input_names_cache_unless_that_would_fail(stored):
+    for values, advised in ((X, True), (X[:, 0].astype("S3"), False)):
+        with pytest.warns(UserWarning, match="decodes each chunk") as caught:
+            NDArrayIter(
+                stored(values, chunks=True, compression=1), None, 8, True, buffer_bytes=20_000
+            )
+        assert ("view(...).cache(folder)" in str(caught[0].message)) == advised
+
+
+@pytest.mark.parametrize(
+    ("key", "chunks"),
+    [
+        (np.s_[:, 9:15], 100),
+        (np.s_[:, [31, 0]], 200),
+        (np.s_[300:1000, ::16], 3 * 2),
+        (np.s_[[9000, 5, 9001], 8], 2),
+        (np.s_[:, :0], 0),
+    ],
+)
+def test_a_chunk_that_holds_nothing_selected_is_not_decoded(stored, decodes, key, chunks):
+    same(view(stored(X, chunks=(256, 8), compression=1))[key].read(), X[key])
+    assert len(decodes) == chunks
+
+
+def test_two_steps_of_a_window_read_two_steps(stored, decodes):
+    windows = view(stored(X[:1600], chunks=(1, 32), compression=1)).windows(16, stride=16)
+    list(NDArrayIter(windows[:, :2], windows[:, ::15], 10, True))
+    assert len(decodes) == 300
+
+
+@pytest.mark.parametrize("key", [np.s_[:, 4:8], np.s_[::8], np.s_[np.arange(25_600) % 9 == 0]])
+def test_a_selection_that_fits_is_kept_though_the_file_does_not(stored, decodes, key):
+    chosen = view(stored(X, chunks=(256, 32), compression=1))[key]
+    for batch in NDArrayIter(chosen, None, 512, True, buffer_bytes=X.nbytes // 6).repeat(2):
+        same(batch.data[0], X[key][batch.index])
+    assert len(decodes) == 100
+
+
+def test_making_views_reads_nothing(stored, decodes):
+    table = view(stored(X, chunks=(256, 32), compression=1))
+    windows = concat([table[:9], table]).astype("f8").fillna(0).windows(4, episodes=[25_609])
+    assert repr(windows.mask) and windows[:, 1:, 3].shape == (25_606, 3) and not decodes
+
+
+def test_views_of_a_users_object_ask_it_for_each_row_once():
+    for kind in (Lazy, RowByRow):
+        windows = view(source := kind(X[:200])).windows(8)
+        it = NDArrayIter(windows[:, :-1], windows[:, -1], 16, True, "keep")
+        asked, kind_get = [], kind.__getitem__
+        source.__class__ = type(
+            "Counting",
+            (kind,),
+            {"__getitem__": lambda s, k, a=asked, g=kind_get: a.extend(np.ravel(k)) or g(s, k)},
+        )
+        list(it)
+        assert sorted(asked) == list(range(200))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_windows_of_narrow_rows_stay_within_the_memory_bound(stored, shuffle):
+    tokens = stored(np.zeros(24_000_000, np.uint16), chunks=(2**18,), compression=1)
+    windows = view(tokens).windows(65, stride=64 if shuffle else 32)
+    with traced_peak() as peak:
+        it = NDArrayIter(windows[:, :-1], windows[:, 1:], 512, shuffle, buffer_bytes=40 * 10**6)
+        assert sum(len(x) for x, _ in it) >= len(windows)
+    assert peak[0] < 1.25 * 40e6 + 32e6
+
+
+def order(*inputs, **options):
+    return NDArrayIter(*inputs, 16, "chunks", seed=3, buffer_bytes=300_000, **options).idx
+
+
+def test_a_view_that_changes_no_row_keeps_the_order_of_its_input(stored):
+    table = stored(X, chunks=(64, 32), compression=1)
+    plain = order(table, None)
+    same(order(view(table).astype("f8"), None), plain)
+    windows = view(table).windows(16, pad=(0, 15))
+    same(order(windows, None), plain)
+    same(order(view(table)[5000:], None) + 5000, order(table, None, rows=slice(5000, None)))
+    narrow = stored(X[:, :8], chunks=(64, 8), compression=1)
+    same(order(view(table)[:, :8], view(table)[:, 8:16]), order(narrow, X[:, :8]))
+
+
+def test_a_window_belongs_to_the_chunk_of_its_first_real_row(stored):
+    windows = view(stored(X, chunks=(64, 32), compression=1)).windows(16, stride=3, pad=(5, 0))
+    it = NDArrayIter(windows, None, 1, "chunks", seed=0, buffer_bytes=X.nbytes // 4, num_parts=1)
+    chunks = (it.idx * 3 - 5).clip(0) // 64
+    first, last = (np.unique(c, return_index=True)[1] for c in (chunks, chunks[::-1]))
+    decks = int(re.search(r"in (\d+) decks", it.explain())[1])
+    assert decks > 8 and (len(chunks) - last - first).max() < 1.1 * len(chunks) / decks
+
+
+def matrix(stored):
+    storage = {"chunks": (500,), "compression": 1}
+    return stored(
+        lambda f: write_csr(f, "x", scipy.sparse.csr_matrix(X[:9000] * (X[:9000] > 4)), **storage)
+    )
+
+
+ORDERS = {
+    "crop": (lambda t, _: (t[::2, 3:20], t[::2, 0]), "0"),
+    "windows": (
+        lambda t, _: (w := t.windows(9, stride=2, episodes=[600, 25_000], pad=(2, 1)), w.mask),
+        "0",
+    ),
+    "long windows": (lambda t, _: (t.windows(100)[:, -1], None), "0"),
+    "concat": (lambda t, _: (concat([t[1000:9000], X[:3000], t[:, ::-1].astype("f8")]), None), "0"),
+    "fields": (
+        lambda _, s: (
+            view(s(X.view([(f"f{n}", "f4") for n in range(32)])[:, 0], chunks=(50,)))[
+                ["f1", "f9", "f4"]
+            ],
+            None,
+        ),
+        "0",
+    ),
+    "genes": (lambda _, s: (view(matrix(s))[:, :20], None), "0"),
+    "steps": (
+        lambda _, s: (
+            view(s(X.reshape(32, 800, 32), chunks=(1, 30, 32))).windows(5, episodes="rows"),
+            None,
+        ),
+        "0",
+    ),
+    "trajectories": (
+        lambda _, s: (
+            view(s(X.reshape(800, 32, 32), chunks=(3, 8, 32))).windows(5, episodes="rows"),
+            None,
+        ),
+        "0",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ORDERS)
+def test_the_order_of_chunks_beneath_a_view_is_as_pinned(stored, name):
+    make, pinned = ORDERS[name]
+    inputs = make(view(stored(X, chunks=(64, 32), compression=1)), stored)
+    found = order(*inputs)
+    assert sorted(found) == list(range(len(inputs[0])))
+    assert found.tolist() != NDArrayIter(*inputs, 16, True, seed=3).idx.tolist()
+    assert hashlib.sha256(found.astype("<i8").tobytes()).hexdigest()[:12] == pinned
