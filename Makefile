@@ -3,12 +3,15 @@ PYTHON ?= python3
 # The oldest versions have no wheels beyond Python 3.11.
 OLDEST_PYTHON ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
+# annbatch, a peer in `make views`, needs Python 3.12 or later.
+ANNBATCH_PYTHON ?= python3.12
 # What `make beside` compares with: the last release.
 REVISION ?= 5d5261c
 
 DEMO := .venvs/demo
 NEWEST := .venvs/test
 OLDEST := .venvs/oldest
+ANNBATCH := .venvs/annbatch
 
 # Python compiles and keeps the few modules that are used. pip would compile all of torch and JAX.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,7 +19,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest bench strongest cold warm beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest bench strongest views cold warm beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -46,6 +49,10 @@ bench: $(NEWEST)/bench $(OLDEST)/ready
 
 strongest: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.strongest
+
+views: $(NEWEST)/bench $(ANNBATCH)/ready
+	$(NEWEST)/bin/python -m benchmarks.views; missed=$$?; \
+		$(ANNBATCH)/bin/python -m benchmarks.views annbatch && exit $$missed
 
 cold: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.cold
@@ -77,6 +84,11 @@ $(NEWEST)/ready: setup.cfg Makefile
 
 $(NEWEST)/bench: $(NEWEST)/ready
 	$(INSTALL) torch==2.13.0 -e '.[bench]'
+	touch $@
+
+$(ANNBATCH)/ready: setup.cfg Makefile
+	$(ANNBATCH_PYTHON) $(VENV)
+	$(INSTALL) -e . 'annbatch[zarrs,numba]'
 	touch $@
 
 $(OLDEST)/ready: setup.cfg Makefile

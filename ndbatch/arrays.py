@@ -60,6 +60,12 @@ def is_number(dtype: DType) -> bool:
     return dtype.kind in "biufc" or dtype.name.startswith(_EXTRA_FLOATS)
 
 
+def holds_numbers(dtype: DType) -> bool:
+    """Say whether `dtype` is a number, or a compound of nothing else."""
+    names = dtype.names
+    return all(holds_numbers(dtype[name].base) for name in names) if names else is_number(dtype)
+
+
 def native(dtype: DType) -> DType:
     """Return a numeric `dtype` in this machine's byte order, under its usual name."""
     return np.dtype(f"{dtype.kind}{dtype.itemsize}") if dtype.kind in "biufc" else dtype

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, ranges
@@ -39,14 +41,14 @@ def scatter_runs(target: Array, starts: Rows, stops: Rows, values: Array) -> Non
         target[start:stop] = values[done : (done := done + stop - start)]
 
 
-def gather_windows(array: Array, starts: Rows, length: int) -> Array:
-    """Return `array[start : start + length]` for each start, end to end."""
-    size = array.nbytes // len(array) * length
-    if not (array.flags.c_contiguous and 0 < size < 2**31) or array.dtype.hasobject:
-        return np.ascontiguousarray(array[np.add.outer(starts, np.arange(length)).reshape(-1)])
+def window_gatherer(array: Array, length: int) -> Callable[[Rows], Array]:
+    """Return the function that stacks `array[start : start + length]` for each of some starts."""
+    size, shape, dtype = array.nbytes // len(array) * length, array.shape[1:], array.dtype
+    if not (array.flags.c_contiguous and 0 < size < 2**31) or dtype.hasobject:
+        return lambda starts: np.ascontiguousarray(array[np.add.outer(starts, np.arange(length))])
     # Seen as one element, a window is copied at once.
     windows = overlapping(array.reshape(-1).view(np.uint8), np.dtype(f"V{size}"), size // length)
-    return np.ndarray((len(starts) * length, *array.shape[1:]), array.dtype, windows[starts])
+    return lambda starts: np.ndarray((len(starts), length, *shape), dtype, windows[starts])
 
 
 def overlapping(memory: Array, dtype: DType, step: int = 1) -> Array:

@@ -5,10 +5,11 @@ from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.open import is_scalar, open_source
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
 from ndbatch.sources.ragged import Ragged
-from ndbatch.sources.view import RowMap, SourceView
+from ndbatch.sources.view import Gatherer, RowMap, SourceView
 
 __all__ = [
     "JOB_BYTES",
+    "Gatherer",
     "Hints",
     "Ragged",
     "RowGroups",

@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, disjoint, runs_of, spelled_out
-from ndbatch.columns import Column, Dense, UnevenSpec, dense_array
+from ndbatch.columns import Column, UnevenSpec
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 
@@ -65,15 +66,17 @@ class _Gathered(_Joined):
             return columns[0]
         return columns[0].concat(columns).take(order.argsort())
 
-    def take_windows(self, starts: Rows, length: int) -> Column:
+    def window_gatherer(self, length: int) -> Callable[[Rows], Array]:
+        return partial(self._windows, length)
+
+    def _windows(self, length: int, starts: Rows) -> Array:
         order, shares = self._shares(starts)
         if any(own.max() + length > source.spec.shape[0] for source, own in shares):
-            return super().take_windows(starts, length)
+            return super().window_gatherer(length)(starts)
         out, done = np.empty((len(starts), length, *self.spec.shape[1:]), self.spec.dtype), 0
         for source, own in shares:
-            windows = dense_array(source.take_windows(own, length))
-            out[order[done : (done := done + len(own))]] = windows.reshape(len(own), *out.shape[1:])
-        return Dense(out.reshape(len(starts) * length, *out.shape[2:]))
+            out[order[done : (done := done + len(own))]] = source.window_gatherer(length)(own)
+        return out
 
     def _shares(self, rows: Rows) -> tuple[Rows, list[tuple[Source, Rows]]]:
         """Return the order that groups `rows` by source, and each source with its own numbers."""

@@ -17,7 +17,7 @@ from ndbatch.sources.pages import request_from_map
 from ndbatch.sources.protocol import Hints, Source
 from ndbatch.sources.strided import Reshape, Strided
 
-_HINTS = Hints("memory map of its cache", paged=True, stable=True)
+_HINTS = Hints("memory map of its cache", paged=True, stable=True, threads=2)
 
 
 class MappedFile:
@@ -130,7 +130,9 @@ class MappedMatrix(Source):
     def take(self, rows: Rows) -> Column:
         self.check()
         column = self._rows.take(rows)
-        check_indices(self._title, column.indices, self.spec.shape[1])
+        indices = column.indices
+        if len(indices) and indices.view(f"u{indices.itemsize}").max() >= self.spec.shape[1]:
+            check_indices(self._title, indices, self.spec.shape[1])  # Negative ones look large.
         return column
 
     def request(self, starts: Rows, stops: Rows) -> int:

@@ -37,7 +37,11 @@ class Packing:
         names = tuple(name for name in (*_SCALING, *_MARKERS) if name in attributes)
         if not names or stored.kind not in "iuf":
             return None
-        found = {name: np.ravel(attributes[name]) for name in names}
+        try:
+            found = {name: np.ravel(attributes[name]) for name in names}
+            unsigned = stored.kind == "i" and "true" in str(attributes.get("_Unsigned")).lower()
+        except (OSError, TypeError) as error:  # The values can be read all the same.
+            return cls(names, stored, stored, fault=f"an attribute that cannot be read ({error})")
         for name, values in found.items():
             if values.dtype.kind not in "iuf" or (name in _SCALING and len(values) != 1):
                 return cls(names, stored, stored, fault=f"{name}={values.tolist()}")
@@ -52,7 +56,6 @@ class Packing:
         markers = {
             h for h, v in zip(held, listed, strict=True) if h == (h if stored.kind == "f" else v)
         }
-        unsigned = stored.kind == "i" and attributes.get("_Unsigned") in ("true", b"true")
         scale, offset = (scaling.get(n, np.array(d)).item() for n, d in _SCALING.items())
         floats = np.dtype(np.float32 if single else np.float64)
         return cls(names, stored, floats, scale, offset, tuple(sorted(markers)), unsigned)

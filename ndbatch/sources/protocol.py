@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, final
 
@@ -173,9 +173,14 @@ class Source(ABC):
         """
         out[...] = dense_array(self.take(spelled_out(rows)))
 
-    def take_windows(self, starts: Rows, length: int) -> Column:
-        """As `take_runs`, for dense rows without `groups`, and runs of one length."""
-        return self.take(np.add.outer(starts, np.arange(length)).reshape(-1))
+    def window_gatherer(self, length: int) -> Callable[[Rows], Array]:
+        """Return what stacks `length` dense rows from each start, if the source has no `groups`."""
+
+        def gather(starts: Rows) -> Array:
+            values = dense_array(self.take(np.add.outer(starts, np.arange(length)).reshape(-1)))
+            return values.reshape(len(starts), length, *values.shape[1:])
+
+        return gather
 
     def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
         """As `take`, for a crop of dense rows, into `out`.

@@ -9,7 +9,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, Rows, picked, spelled_out
 from ndbatch.columns import Dense, DenseSpec
-from ndbatch.columns.memory import gather_windows
+from ndbatch.columns.memory import window_gatherer
 from ndbatch.sources.protocol import Crop, Source
 from ndbatch.storage import Piece
 
@@ -30,8 +30,10 @@ class Strided(Source):
     def request_reshaped(self, reshape: Reshape, starts: Rows, stops: Rows) -> int:
         """As `request`, for the rows of a view of `array()`."""
 
-    def take_windows(self, starts: Rows, length: int) -> Dense:
-        return Dense(gather_windows(self.array(), starts, length))
+    def window_gatherer(self, length: int) -> Callable[[Rows], Array]:
+        if self._files:  # They are checked before each gather.
+            return lambda starts: window_gatherer(self.array(), length)(starts)
+        return window_gatherer(self.array(), length)
 
     def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
         lists = [axis for axis, places in enumerate(crop) if not isinstance(places, range)]

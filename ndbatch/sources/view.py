@@ -5,12 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from ndbatch.arrays import Rows
-from ndbatch.columns import Column, DenseSpec, RowSpec
+from ndbatch.arrays import Array, Rows
+from ndbatch.columns import Column, Dense, DenseSpec, RowSpec, dense_array
 from ndbatch.lazy import cached_property
 from ndbatch.sources.protocol import Source
 from ndbatch.storage import Piece
+
+#: As `Source.window_gatherer`.
+Gatherer = Callable[[int], Callable[[Rows], Array]]
 
 
 class RowMap(ABC):
@@ -18,6 +22,13 @@ class RowMap(ABC):
 
     #: The stored rows in one row, and the runs that they are given as.
     length = run_count = 1
+    #: Whether the rows are windows, even of one step.
+    windowed = False
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        """The axes that a row has before those of a stored row."""
+        return ()
 
     @abstractmethod
     def stored(self, rows: Rows) -> Rows:
@@ -32,8 +43,11 @@ class RowMap(ABC):
         starts = self.stored(rows).reshape(len(rows), -1)
         return starts, starts + 1
 
-    def unbroken(self, rows: Rows) -> Rows | None:
-        """Return where each of `rows` starts, if each is `length` stored rows in a run."""
+    def unbroken(self, rows: Rows) -> tuple[Rows, Rows] | None:
+        """Return where each row starts, if most are `length` stored rows in a run.
+
+        The others are given another row's start, and their places come second.
+        """
         return None
 
 
@@ -47,7 +61,8 @@ class SourceView:
     pieces: tuple[Piece, ...]
     #: `None` if row `r` is stored row `r`.
     row_map: RowMap | None = None
-    #: `finish(stored, rows)` makes the view's `rows` from their `stored` rows, as by a reshape.
+    #: `finish(stored, rows)` makes the view's `rows` from their `stored` rows, end to end.
+    #: Without it, windows of dense rows only get their axis.
     finish: Callable[[Column, Rows], Column] | None = None
     #: What the view does to the stored rows, in words for people.
     description: str = ""
@@ -66,16 +81,36 @@ class SourceView:
         take: Callable[[Rows], Column],
         rows: Rows,
         slots: Rows | None = None,
-        take_windows: Callable[[Rows, int], Column] | None = None,
+        gatherer: Gatherer | None = None,
     ) -> Column:
         """Return the view's `rows`. `take` gets their stored rows, or else the `slots` of those.
 
-        `take_windows` is as the source's. It is a faster way to the same rows.
+        A `gatherer` is a faster way to the same rows, if they are windows.
         """
         if slots is not None or (row_map := self.row_map) is None:
             column = take(rows if slots is None else slots)
-        elif take_windows and self._dense and (starts := row_map.unbroken(rows)) is not None:
-            column = take_windows(starts, row_map.length)
+        elif gatherer and self._dense and (found := row_map.unbroken(rows)):
+            values, broken = gatherer(row_map.length)(found[0]), found[1]
+            if len(broken):
+                mended = dense_array(take(row_map.stored(rows[broken])))
+                values[broken] = mended.reshape(len(broken), *values.shape[1:])
+            column = Dense(values.reshape(len(rows) * row_map.length, *values.shape[2:]))
         else:
             column = take(row_map.stored(rows))
-        return column if self.finish is None else self.finish(column, rows)
+        if self.finish is not None:
+            return self.finish(column, rows)
+        if self.row_map is None or not self.row_map.lead:
+            return column
+        return Dense(dense_array(column).reshape(len(rows), *self.spec.shape[1:]))
+
+    def single_call(
+        self, take: Callable[[Rows], Any], gatherer: Gatherer | None, rows: Rows
+    ) -> tuple[Rows, Callable[[Rows], Array]] | None:
+        """Return a number for each of some dense `rows`, and what makes rows of those numbers."""
+        if self.finish is not None:
+            return None
+        if (row_map := self.row_map) is None or not row_map.lead:
+            return rows if row_map is None else row_map.stored(rows), lambda own: take(own).values
+        if not gatherer or not (found := row_map.unbroken(rows)) or len(found[1]):
+            return None
+        return found[0], gatherer(row_map.length)

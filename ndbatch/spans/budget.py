@@ -112,8 +112,10 @@ def allocate(
 
     side_share = _SIDE_SHARE_WITH_DECKS if plan.decks else _SIDE_SHARE
     ahead_bytes = 0
-    # Handing a block to a thread costs more than gathering it, unless the user knows better.
-    if threads and (pipeline.transform is not None or (num_workers and not demands)):
+    # Handing a block to a thread costs more than gathering it, unless it is large and there are
+    # several threads, or the user knows better.
+    gathered_ahead = not demands and (num_workers or (threads > 1 and batch_bytes >= _BLOCKS_BYTES))
+    if threads and (pipeline.transform is not None or gathered_ahead):
         ahead_bytes = int(buffer_bytes * side_share) if demands else buffer_bytes
     pointers = max(0, sum(demand.source.spec.index_bytes for demand in demands) - _POINTERS_BYTES)
     room = buffer_bytes - min(int(buffer_bytes * _POINTERS_SHARE), pointers)

@@ -14,8 +14,8 @@ import numpy as np
 
 from ndbatch.allocation import allocate, computed
 from ndbatch.arrays import Array, RowList, Rows, ranges, run_edges, spelled_out
-from ndbatch.columns import Column, Dense, dense_array
-from ndbatch.columns.memory import gather_windows
+from ndbatch.columns import Column, dense_array
+from ndbatch.columns.memory import window_gatherer
 from ndbatch.sources import Source
 from ndbatch.spans.demand import Demand, sort_with_places, stretches_of_ranges
 
@@ -88,12 +88,15 @@ class Buffer:
         """As `take`, by stored row, if `held` ascends."""
         return self.take(slots_of(self._held, stored))
 
-    def find_windows(self, starts: Rows, length: int) -> Column:
-        """As `find`, for runs of dense rows. A run of stored rows is a run of slots too."""
-        self._source.check()
-        return Dense(
-            gather_windows(dense_array(self._column), slots_of(self._held, starts), length)
-        )
+    def window_gatherer(self, length: int) -> Callable[[Rows], Array]:
+        """As the source's, if `held` ascends. A run of stored rows is then a run of slots."""
+        from_slots = window_gatherer(dense_array(self._column), length)
+
+        def gather(starts: Rows) -> Array:
+            self._source.check()
+            return from_slots(slots_of(self._held, starts))
+
+        return gather
 
     def runs(self, reads: Reads, low: int, high: int) -> tuple[Rows, Rows]:
         """Return the runs of stored rows that the jobs from `low` to `high` read."""

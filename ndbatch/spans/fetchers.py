@@ -14,7 +14,7 @@ from ndbatch.allocation import stretches
 from ndbatch.arrays import Array, RowList, Rows, spelled_out
 from ndbatch.columns import Column
 from ndbatch.plan import Plan
-from ndbatch.sources import Source
+from ndbatch.sources import Gatherer, Source
 from ndbatch.spans.buffer import Buffer, Reads, SpanShape, ascending_layout, job_layout
 from ndbatch.spans.decodes import ChunkCounter, is_regular
 from ndbatch.spans.demand import Demand
@@ -61,8 +61,8 @@ class Fetch:
     run: Callable[[int], None] | None = None
     #: The stored rows that are read for a stretch of those jobs or, without any, of the rows.
     runs: Runs | None = None
-    #: Returns runs of dense rows of one length, given their first stored numbers.
-    take_windows: Callable[[Rows, int], Column] | None = None
+    #: A faster way to windows of dense rows, by their first stored numbers.
+    gatherer: Gatherer | None = None
 
 
 class Fetcher(ABC):
@@ -91,7 +91,7 @@ class Direct(Fetcher):
         return Fetch(
             source.take,
             runs=lambda low, high: demand.runs(rows[low:high]),
-            take_windows=source.take_windows,
+            gatherer=source.window_gatherer,
         )
 
     def cost(self, sample: SpanSample) -> Cost:
@@ -111,7 +111,7 @@ class Staged(Fetcher):
             reads,
             partial(buffer.fill, reads),
             partial(buffer.runs, reads),
-            buffer.find_windows,
+            buffer.window_gatherer,
         )
 
     def memory(self, rows: Rows) -> int:
@@ -182,8 +182,8 @@ class Cached(Fetcher):
                     self.demand, self._held, *wanted, SpanShape(len(rows), first_batch)
                 )
                 fill, runs = partial(self._fill, reads), partial(buffer.runs, reads)
-                return Fetch(buffer.find, None, reads, fill, runs, buffer.find_windows)
-        return Fetch(buffer.find, take_windows=buffer.find_windows)
+                return Fetch(buffer.find, None, reads, fill, runs, buffer.window_gatherer)
+        return Fetch(buffer.find, gatherer=buffer.window_gatherer)
 
     def cost(self, sample: SpanSample) -> Cost:
         return Cost(

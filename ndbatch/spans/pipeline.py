@@ -84,15 +84,21 @@ class Pipeline:
     def idle(self) -> bool:
         """Whether a batch is its rows as they are read, after one call of the backend."""
         steps = any(how.convert or how.axis for _, how in self._steps)
-        views = any(field.view.row_map or field.view.finish for field in self.fields)
+        views = any(field.view.finish for field in self.fields)
         if self.transform is not None or steps or views or self._ragged or self._uneven:
             return False
         return all(self._adapter.zero_copy(field.dtype) for field in self.fields)
 
     def singly(
-        self, takes: list[Callable[[Rows], Any]], rows: Rows, epoch: Epoch, batches: range
+        self,
+        takes: list[tuple[Rows, Callable[[Rows], Array]]],
+        rows: Rows,
+        epoch: Epoch,
+        batches: range,
     ) -> Iterator[list[DataBatch]]:
         """Yield the batches of an idle pipeline, each gathered only when it is asked for.
+
+        Each field has a number for each of `rows`, and the call that takes rows by those.
 
         A large gather evicts the interpreter from the cache, and each call made between two of
         them then costs about a microsecond. So the batches are made beforehand, and filled in.
@@ -106,12 +112,12 @@ class Pipeline:
             its_rows = rows[first * size :][: len(block) * size]
             empty = Block([block] * len(takes), schema, its_rows, {}, size, epoch.pad_of(block))
             blanks = assemble(empty, convert)[::-1]
-            for start in range(0, len(its_rows), size):
-                batch, own = blanks.pop(), its_rows[start : start + size]
-                for place, take in enumerate(data):
-                    batch.data[place] = convert(take(own).values)
-                for place, take in enumerate(labels):
-                    batch.label[place] = convert(take(own).values)
+            for start in range(first * size, first * size + len(its_rows), size):
+                batch, own = blanks.pop(), slice(start, start + size)
+                for place, (numbers, take) in enumerate(data):
+                    batch.data[place] = convert(take(numbers[own]))
+                for place, (numbers, take) in enumerate(labels):
+                    batch.label[place] = convert(take(numbers[own]))
                 yield [batch]
 
     def block_batches(self, rows: Rows, most: int) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ndbatch.arrays import holds_numbers
 from ndbatch.plan import Epoch, Plan
 from ndbatch.spans.budget import Budget
 from ndbatch.spans.fetchers import Cost
@@ -127,11 +128,13 @@ def repeated_decodes(fields: list[Field], plan: Plan, budget: Budget) -> tuple[s
 
 def caching(field: Field) -> str:
     """Return the advice to cache a field that is decoded repeatedly, if a cache can hold it."""
-    if field.view.source.spec.dtype.hasobject:
+    row_map, hints = field.view.row_map, field.view.source.hints
+    if not holds_numbers(field.spec.dtype):
         return ""
-    if field.stored_rows > 1:
-        return " Or decode it once, with .cache(folder) before .windows()."
-    return " Or decode it once, with view(...).cache(folder)."
+    call = "cache(folder)" if hints.stable and not hints.foreign else "cache(folder, key=...)"
+    if row_map and row_map.windowed:
+        return f" Or decode it once, with .{call} before .windows()."
+    return f" Or decode it once, with view(...).{call}."
 
 
 def _remedy(plan: Plan, leads: bool) -> str:

@@ -133,8 +133,12 @@ class Span:
         by_slot = any(fetch.slots is not None for _, fetch in self._fetches)
         if self._jobs.count or by_slot or self.epoch.evened or not whole:
             return None
-        takes = [fetch.take for _, fetch in self._fetches]
-        batches = self._pipeline.singly(takes, self._rows, self.epoch, self.batches)
+        calls = [v.single_call(f.take, f.gatherer, self._rows) for v, f in self._fetches]
+        if None in calls:
+            return None
+        batches = self._pipeline.singly(
+            [*filter(None, calls)], self._rows, self.epoch, self.batches
+        )
         if not self._lookaheads:
             return batches
         firsts, end = self.batches[::_UNWATCHED_BATCHES], self.batches.stop
@@ -171,7 +175,7 @@ class Span:
         rows, columns = self._rows[stretch].copy(), []
         for view, fetch in self._fetches:
             slots = None if fetch.slots is None else fetch.slots[stretch]
-            columns.append(view.rows_from(fetch.take, rows, slots, fetch.take_windows))
+            columns.append(view.rows_from(fetch.take, rows, slots, fetch.gatherer))
         return rows, columns
 
 

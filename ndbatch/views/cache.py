@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ndbatch.arrays import DType, is_number
+from ndbatch.arrays import holds_numbers
 from ndbatch.columns import Column
 from ndbatch.sources import SourceView
 from ndbatch.sources.hdf5.handle import absolute, stamp
@@ -74,7 +74,7 @@ def _check(recipe: Recipe, folder: Any, key: Any) -> None:
             f"{recipe.name} is windows, and a copy would hold each row once for every window. "
             "Cache first, and then window: v.cache(folder).windows(...)."
         )
-    if not _is_numbers(recipe.dtype):
+    if not holds_numbers(recipe.dtype):
         remedy = (
             "Choose its fields of numbers first."
             if recipe.dtype.names
@@ -83,10 +83,6 @@ def _check(recipe: Recipe, folder: Any, key: Any) -> None:
         raise TypeError(
             f"{recipe.name} has the dtype {recipe.dtype}, and a cache holds only numbers. {remedy}"
         )
-
-
-def _is_numbers(dtype: DType) -> bool:
-    return all(_is_numbers(dtype[n].base) for n in dtype.names) if dtype.names else is_number(dtype)
 
 
 def _state(recipe: Recipe, files: list[str] | None) -> str:

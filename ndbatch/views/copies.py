@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,8 +25,10 @@ from ndbatch.sources.mapped_file import MappedArray, MappedFile, MappedMatrix, M
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.recipe import Recipe
 from ndbatch.views.stored import Stored, Wanted, narrowed
+from ndbatch.workers import Call, Crew
 
 _FORMAT = 1
+_FLUSHED_BLOCKS = 16
 _MANIFEST, _UNFINISHED = "manifest.json", "manifest.tmp"
 _ARRAYS = {
     "dense": ("values.bin",),
@@ -66,9 +69,7 @@ class CopyFolder:
             with ExitStack() as stack:
                 names = _ARRAYS[self.outline.kind]
                 files = [stack.enter_context((self.path / name).open("xb")) for name in names]
-                for column in columns:
-                    for file, array in zip(files, self._arrays(column), strict=True):
-                        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                self._append(files, columns)
                 for file in files:
                     _flush(file)
             with (self.path / _UNFINISHED).open("xb") as manifest:
@@ -102,6 +103,18 @@ class CopyFolder:
         if outline.kind == "ragged":
             return MappedRagged(files[0], lengths, outline)
         return MappedMatrix(title, files, lengths, outline)
+
+    def _append(self, files: Sequence[IO[bytes]], columns: Iterable[Column]) -> None:
+        """Write the rows. A thread sends them to the disk meanwhile, so the last flush is short."""
+        flushes: list[Call[None]] = []
+        with closing(Crew(1)) as crew:
+            for number, column in enumerate(columns, 1):
+                for file, array in zip(files, self._arrays(column), strict=True):
+                    file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                if not number % _FLUSHED_BLOCKS:
+                    flushes += [crew.call(partial(os.fsync, file.fileno())) for file in files]
+            for flush in flushes:  # The system reports a failed write only once.
+                flush.result()
 
     def _manifest(self) -> dict[str, Any]:
         sizes = {name: (self.path / name).stat().st_size for name in _ARRAYS[self.outline.kind]}

@@ -78,7 +78,7 @@ class _ViewSource(Source):
 
     def take(self, rows: Rows) -> Column:
         source = self._view.source
-        windows = None if source.groups else source.take_windows
+        windows = None if source.groups else source.window_gatherer
         return self._view.rows_from(partial(take_now, source), rows, None, windows)
 
     def request(self, starts: Rows, stops: Rows) -> int:

@@ -89,7 +89,8 @@ def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceVie
     every_row = not recipe.windows and is_all(recipe.rows.chosen, stored.shape[0])
     spec = _spec(recipe, stored, every_row)
     masked = isinstance(stored, DenseSpec) and stored.missing is not None
-    reshaped = recipe.kind != "ragged" and spec.shape[1:] != stored.shape[1:]
+    lead = recipe.rows.lead  # It is `(0,)` if no step of a window is kept.
+    reshaped = recipe.kind != "ragged" and (spec.shape[1:] != lead + stored.shape[1:] or 0 in lead)
     changed = picking or reshaped or type(spec) is not type(stored) or recipe.steps
     finish = None
     if isinstance(spec, CsrSpec) and (changed or spec.bounded):

@@ -38,11 +38,6 @@ class ViewRows(RowMap):
         return len(self.chosen)
 
     @property
-    def lead(self) -> tuple[int, ...]:
-        """The axes that a row has before those of a stored row."""
-        return ()
-
-    @property
     def ascends(self) -> bool:
         """Whether no row starts earlier in storage than the one before it."""
         return ascends(self.chosen)
@@ -113,6 +108,7 @@ class Windows(ViewRows):
     firsts: Rows
     #: The places of a window that are kept. An integer leaves a row without that axis.
     offsets: int | RowList
+    windowed = True
 
     @classmethod
     def over(cls, episodes: Episodes, size: int, stride: int, pad: tuple[int, int]) -> Windows:
@@ -156,18 +152,19 @@ class Windows(ViewRows):
         )
         return ends[:, :1], ends[:, 1:] + 1
 
-    def unbroken(self, rows: Rows) -> Rows | None:
+    def unbroken(self, rows: Rows) -> tuple[Rows, Rows] | None:
         if not self._in_runs or self.length == 1:
             return None
         episodes, steps = self._locate(at(self.chosen, rows))
         if first := self._gathered[0]:
             steps = steps + first
-        if (
-            any(self.pad)
-            and ((steps < 0) | (steps + self.length > self.episodes.lengths[episodes])).any()
-        ):
+        starts = self.episodes.stored(episodes, steps)
+        if not any(self.pad):
+            return starts, _FIRST[:0]
+        padded = (steps < 0) | (steps + self.length > self.episodes.lengths[episodes])
+        if 2 * len(broken := np.flatnonzero(padded)) > len(rows):
             return None
-        return self.episodes.stored(episodes, steps)
+        return np.where(padded, starts[padded.argmin()], starts), broken
 
     def extent(self, rows: range) -> range:
         episodes = self.episodes

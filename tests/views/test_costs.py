@@ -148,13 +148,16 @@ def matrix(stored):
 
 
 ORDERS = {
-    "crop": (lambda t, _: (t[::2, 3:20], t[::2, 0]), "0"),
+    "crop": (lambda t, _: (t[::2, 3:20], t[::2, 0]), "2ed94c4b2ef4"),
     "windows": (
         lambda t, _: (w := t.windows(9, stride=2, episodes=[600, 25_000], pad=(2, 1)), w.mask),
-        "0",
+        "69e6944ed164",
     ),
-    "long windows": (lambda t, _: (t.windows(100)[:, -1], None), "0"),
-    "concat": (lambda t, _: (concat([t[1000:9000], X[:3000], t[:, ::-1].astype("f8")]), None), "0"),
+    "long windows": (lambda t, _: (t.windows(100)[:, -1], None), "04d6129dc37a"),
+    "concat": (
+        lambda t, _: (concat([t[1000:9000], X[:3000], t[:, ::-1].astype("f8")]), None),
+        "ce1a8d4c6687",
+    ),
     "fields": (
         lambda _, s: (
             view(s(X.view([(f"f{n}", "f4") for n in range(32)])[:, 0], chunks=(50,)))[
@@ -162,22 +165,22 @@ ORDERS = {
             ],
             None,
         ),
-        "0",
+        "956d5716ad45",
     ),
-    "genes": (lambda _, s: (view(matrix(s))[:, :20], None), "0"),
+    "genes": (lambda _, s: (view(matrix(s))[:, :20], None), "4c3122d71da9"),
     "steps": (
         lambda _, s: (
             view(s(X.reshape(32, 800, 32), chunks=(1, 30, 32))).windows(5, episodes="rows"),
             None,
         ),
-        "0",
+        "d086cbd45000",
     ),
     "trajectories": (
         lambda _, s: (
             view(s(X.reshape(800, 32, 32), chunks=(3, 8, 32))).windows(5, episodes="rows"),
             None,
         ),
-        "0",
+        "301717e3d2ad",
     ),
 }
 
