@@ -78,11 +78,6 @@ def unmasked(title: str, values: Any, remedy: str = _FILLED) -> Array:
     return np.asarray(values)
 
 
-def as_text(value: Any) -> Any:
-    """Decode stored bytes. Files that declare ASCII often hold UTF-8, and escapes keep the rest."""
-    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
-
-
 def scipy_holds(dtype: DType) -> bool:
     """Say whether scipy's sparse routines work on `dtype`."""
     return dtype.isnative and dtype.char in "?bBhHiIlLqQfdgFDG"

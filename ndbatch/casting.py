@@ -125,8 +125,10 @@ def common_dtype(dtypes: Iterable[DType]) -> DType | None:
     if not others:
         return first
     kinds = {"f" if is_number(dtype) else dtype.kind for dtype in distinct}
-    if "V" in kinds or not (len(kinds) == 1 or kinds in ({"O", "U"}, {"O", "S"})):
+    if "V" in kinds or not (len(kinds) == 1 or kinds <= set("OTU") or kinds == {"O", "S"}):
         return None
+    if "O" in kinds:
+        return np.dtype(object)
     try:
         return np.result_type(*distinct)
     except TypeError:  # As for bfloat16 and float16.

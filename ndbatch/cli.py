@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ndbatch.ndarray_iter import NDArrayIter, reports_of
-from ndbatch.sources.hdf5 import Entry, contents
+from ndbatch.sources import SourceView, hdf5
+from ndbatch.text import printable
 
 _TIMED_SECONDS = 10.0
 
@@ -18,23 +21,74 @@ _TIMED_SECONDS = 10.0
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        found = 0
-        for entry in contents(options.file, options.key):
-            found += 1
-            print(entry.key)
-            for line in (*entry.storage, *_reading(entry, options)):
-                print(f"  {line}", flush=True)
-        if not found:
-            print(f"{options.file!r} has no dataset under {options.key!r}.")
+        for line in _lines(options):
+            print(printable(line), flush=True)
     except BrokenPipeError:  # As with `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, KeyError, RuntimeError) as error:
-        print(f"ndbatch: {error.args[-1]}", file=sys.stderr)
+        print(f"ndbatch: {printable(error.args[-1])}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _lines(options: argparse.Namespace) -> Iterator[str]:
+    paths = [file.path for file in hdf5.seen_files(options.file)]
+    alike: dict[Any, list[tuple[str, list[hdf5.Entry]]]] = {}
+    for path in paths:
+        with hdf5.open_file(path) as file:
+            entries = hdf5.contents(file, options.key)
+        alike.setdefault(tuple((e.key, e.likeness) for e in entries), []).append((path, entries))
+    for files in alike.values():
+        for (path, entries), *others in [files] if len(files) >= hdf5.FOLDED else zip(files):
+            if len(paths) > 1:
+                yield f"{path!r}" + f" and {len(others):,} files like it" * bool(others)
+            if not entries:
+                yield f"{path!r} has no dataset under {options.key!r}."
+            with hdf5.open_file(path) as file:
+                for entry, *rest in zip(entries, *(each for _, each in others), strict=True):
+                    entry.rows += [rows for other in rest for rows in other.rows]
+                    yield entry.key
+                    yield from (f"  {line}" for line in _described(file, entry, options))
+
+
+def _described(file: Any, entry: hdf5.Entry, options: argparse.Namespace) -> Iterator[str]:
+    if len(rows := entry.rows) > 1:
+        yield (
+            f"{len(rows):,} alike, of {min(rows):,} to {max(rows):,} rows, and {sum(rows):,} in "
+            "all. The first:"
+        )
+    try:
+        item = entry.item(file)
+        yield from hdf5.storage_of(item)
+        with warnings.catch_warnings(record=True) as advice:
+            warnings.simplefilter("always")
+            with _iterator(
+                entry.key, SourceView.plain(hdf5.stand_in(f"data {entry.key!r}", item)), options
+            ) as it:
+                (report,) = reports_of(it)
+        if hasattr(item, "keys"):
+            outline = hdf5.outline_of(entry.key, item, 0, with_categories=False)
+            yield f"as one input: {outline.shape} {outline.dtype}"
+        yield f"exact shuffle: {report.reading}"
+        yield from (f"warning: {warning.message}" for warning in advice)
+        if options.time:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                it = _iterator(entry.key, item, options)
+            with it:
+                yield _timed(it)
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
+        yield f"cannot be batched: {error.args[0] if isinstance(error, KeyError) else error}"
+
+
+def _iterator(key: str, value: Any, options: argparse.Namespace) -> NDArrayIter:
+    size, room = options.batch_size, options.buffer_bytes
+    return NDArrayIter({key: value}, None, size, True, "keep", seed=0, buffer_bytes=room)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "show how each dataset of an HDF5 file is stored, and how it would be read"
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help=summary, description=summary)
-    inspect.add_argument("file", metavar="FILE")
+    inspect.add_argument("file", metavar="FILE", help="a path, or a glob in quotes")
     inspect.add_argument("key", metavar="KEY", nargs="?", default="/", help="a dataset or a group")
     inspect.add_argument(
         "--time",
@@ -60,30 +114,6 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
-
-
-def _reading(entry: Entry, options: argparse.Namespace) -> Iterator[str]:
-    try:
-        with warnings.catch_warnings(record=True) as advice:
-            warnings.simplefilter("always")
-            it = NDArrayIter(
-                {entry.key: entry.value},
-                batch_size=options.batch_size,
-                shuffle=True,
-                last_batch_handle="keep",
-                seed=0,
-                buffer_bytes=options.buffer_bytes,
-            )
-        with it:
-            (report,) = reports_of(it)
-            if len(entry.storage) > 1:
-                yield f"as one input: {report.form}"
-            yield f"exact shuffle: {report.reading}"
-            yield from (f"warning: {warning.message}" for warning in advice)
-            if options.time:
-                yield _timed(it)
-    except (OSError, TypeError, ValueError) as error:
-        yield f"cannot be batched: {error}"
 
 
 def _timed(it: NDArrayIter) -> str:

@@ -14,7 +14,7 @@ from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.arrays import Rows, native
 from ndbatch.batchify.functions import Stack, checked
-from ndbatch.inputs import open_fields, reopener
+from ndbatch.inputs import open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.plan import Plan, Sampled, Selection, weigh
 from ndbatch.samples.datasets import by_row, plain_arrays
@@ -163,9 +163,7 @@ class DataLoader(Loader[Any]):
             fields = [replace(field, dtype=native(field.dtype)) for field in fields]
             hints = Hints.over([field.view.source for field in fields], "")
             threads = self.num_workers if hints.threads and not hints.thread_bound else 0
-            reading = ReaderArguments(
-                fields, "N", None, adapter, threads, BUFFER_BYTES, reopener(fields)
-            )
+            reading = ReaderArguments(fields, "N", None, adapter, threads, BUFFER_BYTES, reopened)
             plan, reader = reading.open(plan)
             if worst := repeated_decodes(fields, plan, reader.budget):
                 remedy = 'Use NDArrayIter, which has buffer_bytes and shuffle="chunks".'

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from ndbatch.adapters import Adapter
 from ndbatch.columns import CsrSpec
 from ndbatch.sources import batch_axis, is_scalar
 from ndbatch.spans.fields import Field, with_dtypes
-from ndbatch.views import View, open_inputs
+from ndbatch.views import in_open_file, open_inputs
 
 
 def named(role: str, inputs: Any, default_name: str) -> dict[str, Any]:
@@ -53,17 +53,25 @@ def open_fields(
         for (name, value), view in zip(inputs[role].items(), views, strict=False):
             axis = batch_axis(f"{role} {name!r}", view.spec.shape, layout)
             sparse = isinstance(view.spec, CsrSpec) and not dense
-            own.append(Field(role, name, value, view, axis, view.spec.dtype, sparse))
+            own.append(
+                Field(
+                    role,
+                    name,
+                    value,
+                    view,
+                    axis,
+                    view.spec.dtype,
+                    sparse,
+                    None,
+                    in_open_file(value),
+                )
+            )
         own = with_dtypes(own, argument, dtype, adapter)
         fields += sorted(own, key=lambda field: field.name) if adapter.sorts_names else own
     return fields
 
 
-def reopener(fields: list[Field]) -> Callable[[list[Field], str], list[Field]] | None:
-    """Return what opens the fields again after a pickle, if any of them is a view."""
-    return _reopened if any(isinstance(field.value, View) for field in fields) else None
-
-
-def _reopened(fields: list[Field], layout: str) -> list[Field]:
+def reopened(fields: list[Field], layout: str) -> list[Field]:
+    """Return the fields with their inputs opened anew."""
     views = open_inputs([(field.title, field.value) for field in fields], layout)
     return [replace(field, view=view) for field, view in zip(fields, views, strict=True)]

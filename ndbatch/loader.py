@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import warnings
 from abc import ABC, abstractmethod
@@ -116,6 +117,12 @@ class Loader(ABC, Generic[B]):
         """End the workers, and let go of the buffers. Your own files stay open."""
         self._settled = True
         self._current.close()
+
+    def __copy__(self: _Self) -> _Self:
+        """Return one that shares the inputs, and goes on from this position by itself."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _current=copy.copy(self._current))
+        return twin
 
     def __enter__(self: _Self) -> _Self:
         return self

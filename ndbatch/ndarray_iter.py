@@ -10,7 +10,7 @@ from ndbatch import arguments
 from ndbatch.adapters import open_adapter
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.columns import DenseSpec
-from ndbatch.inputs import named, open_fields, reopener
+from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.plan import TAILS, Plan, select, weigh
 from ndbatch.spans.fields import Field, common_length, with_buckets
@@ -122,7 +122,7 @@ class NDArrayIter(Loader[DataBatch]):
             buckets=by_length,
         )
         self._reader_arguments: ReaderArguments | None = ReaderArguments(
-            fields, layout, transform, adapter, num_workers, buffer_bytes, reopener(fields)
+            fields, layout, transform, adapter, num_workers, buffer_bytes, reopened
         )
         self._data_count = sum(field.role == "data" for field in fields)
         self._by_name = [
@@ -209,13 +209,18 @@ class NDArrayIter(Loader[DataBatch]):
         super().close()
         self._reader_arguments = None
 
+    def __copy__(self) -> NDArrayIter:
+        twin = super().__copy__()
+        twin._reader_arguments = self._reader_arguments and self._reader_arguments.unopened()
+        return twin
+
     def __repr__(self) -> str:
         return self._repr(self._summary)
 
     def _open(self, plan: Plan) -> tuple[Plan, Reader]:
         assert self._reader_arguments is not None
         plan, reader = self._reader_arguments.open(plan)
-        for warning in advice(self._reader_arguments.fields, plan, reader.leader, reader.budget):
+        for warning in advice(reader.pipeline.fields, plan, reader.leader, reader.budget):
             warnings.warn(warning, stacklevel=5)
         self._descs = reader.pipeline.descs
         return plan, reader

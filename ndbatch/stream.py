@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
@@ -97,7 +98,8 @@ class _Pass(Generic[B]):
         self.ready.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(_Pass(self.epoch)), "_read": self.taken, "looped": self.looped}
+        kept = {"_read": self.taken, "looped": self.looped, "loaded_from": self.loaded_from}
+        return vars(_Pass(self.epoch)) | kept
 
 
 class Stream(Generic[B]):
@@ -122,6 +124,11 @@ class Stream(Generic[B]):
     def __len__(self) -> int:
         moves_on = self._loop_moves_on() and not self.current.loops
         return (self._following() if moves_on else self.current.epoch).batches
+
+    def __copy__(self) -> Stream[B]:
+        twin = object.__new__(Stream)
+        twin._source, twin.current = copy.copy(self._source), copy.copy(self.current)
+        return twin
 
     def take(self) -> B:
         return self.current.take(self.source)
@@ -216,8 +223,25 @@ class Cursor(Generic[B]):
             return self._pass.take(self._stream.source)  # Mid-epoch, between two blocks.
         return self._advance()
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._stream, self._epochs, self._pass  # Batches that are ready are read again.
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        (self._stream, self._epochs, self._pass), self._ready = state, []
+        if self._pass is not None:
+            self._pass.loops += 1
+
+    def __copy__(self) -> Cursor[B]:
+        stream, overtaken = copy.copy(self._stream), self._pass is not self._stream.current
+        twin = Cursor(stream)
+        twin.__setstate__(
+            (stream, self._epochs, copy.copy(self._pass) if overtaken else stream.current)
+        )
+        return twin
+
     def __del__(self) -> None:
-        self._leave()
+        if hasattr(self, "_pass"):  # Its copying may have failed.
+            self._leave()
 
     def _advance(self) -> B:
         if self._pass is not None:

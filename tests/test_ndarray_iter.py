@@ -98,7 +98,7 @@ REFUSED = [
         for tail in ("discard", "roll_over")
     ],
     *[({"batch_size": n}, f"batch_size={n!r}.*positive integer") for n in (0, -1, 2.0, True, "2")],
-    ({"batch_size": 10**14}, "batch_size=100000000000000.*GiB.*Lower batch_size"),
+    ({"batch_size": 10**14}, "batch_size=100000000000000 .*GiB.*Lower batch_size"),
     ({"data": np.broadcast_to(0.0, (2, 10**14))}, "batch_size=1 .*GiB"),
     ({"data": scipy.sparse.csr_matrix((2, 10**14)), "dense": True}, "batch_size=1 .*GiB"),
     ({"data": np.broadcast_to(0, (10**15,)), "shuffle": True}, "at most.*rows="),

@@ -105,6 +105,7 @@ class DenseSpec(RowSpec):
 
     def chosen(self, rows: RowList) -> DenseSpec:
         missing = None if self.missing is None else picked(self.missing, [rows], 0)
+        missing = missing if missing is None or missing.any() else None
         return replace(super().chosen(rows), missing=missing)
 
     def cropped(self, axes: Sequence[RowList]) -> DenseSpec:

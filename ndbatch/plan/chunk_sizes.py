@@ -17,6 +17,7 @@ import numpy as np
 
 from ndbatch.arrays import Rows
 from ndbatch.columns import Column, Csr, CsrSpec, RaggedSpec, dense_array
+from ndbatch.limits import require_memory
 from ndbatch.plan.decks import chunks_of
 from ndbatch.plan.epoch import Plan
 from ndbatch.storage import Beneath, DamagedChunk, Piece
@@ -32,6 +33,8 @@ _SAMPLED_ROWS = 16
 # A window that is longer than a chunk would cost many decodes. So such chunks are shuffled in runs
 # that are this many windows long.
 _RUN_WINDOWS = 2
+# What the order takes for each chunk while it is worked out. It feeds no order.
+_CHUNK_BYTES = 48
 
 
 class StoredInput(NamedTuple):
@@ -62,6 +65,9 @@ def with_decks(plan: Plan, inputs: Sequence[StoredInput], leader: int, buffer_by
             "rows do not ascend in storage. Leave the view's rows as they are stored, and choose "
             "them with rows=."
         )
+    count = sum(map(_chunk_count, inputs[leader].pieces))
+    what = f"The order of the {count:,} chunks of {inputs[leader].title}"
+    require_memory(what, _CHUNK_BYTES * count, "Use shuffle=True, or store it in larger chunks.")
     pieces = [_sized_pieces(each) for each in inputs]
     row_bytes = sum(map(_average_bytes, pieces))
     edges, chunk_rows = _edges(pieces[leader], joined=len(inputs[leader].pieces) > 1)
@@ -74,6 +80,12 @@ def with_decks(plan: Plan, inputs: Sequence[StoredInput], leader: int, buffer_by
     # The last quarter of the buffer is for cached labels and transformed batches.
     rows = buffer_bytes * 3 // 4 // max(2 * row_bytes, peak * 8 // 9)
     return replace(plan, chunks=chunks, decks=chunks.decks(rows, plan.parts))
+
+
+def _chunk_count(piece: Piece) -> int:
+    if piece.beneath:
+        return sum(map(_chunk_count, piece.beneath.pieces))
+    return piece.spec.shape[0] // (piece.chunk or _UNCHUNKED_DENSE_BYTES) + 1
 
 
 def _ascends(piece: Piece) -> bool:

@@ -14,6 +14,8 @@ FORMAT = 1
 _NUMBERS = ("seed", "epoch", "carried", "position", "batches", "global_batch_size")
 # Format 1 calls the decks "windows".
 _ARRANGEMENTS = ("windows", "carried_windows")
+# A lane is a part, and takes memory.
+_MOST_LANES = 2**22
 
 
 def save(epoch: Epoch, taken: int) -> dict[str, Any]:
@@ -42,6 +44,11 @@ def restore(plan: Plan, state: Any) -> Epoch:
     _check_known(plan, "load_state_dict()")
     state = _checked(plan, state)
     _check_match(plan, state)
+    for key in _ARRANGEMENTS:
+        if state[key] and plan.chunks:
+            each, lanes = state[key]
+            if each > -(-plan.chunks.count // lanes) or min(lanes, plan.size) > _MOST_LANES:
+                raise _malformed(state, key)
     plan = replace(plan, seed=state["seed"])
     number, carried = state["epoch"], state["carried"]
     position, taken = state["position"], state["batches"]
@@ -96,10 +103,7 @@ def _checked(plan: Plan, state: Any) -> dict[str, Any]:
 
     def require(key: str, holds: bool) -> None:
         if not holds:
-            raise ValueError(
-                f"The state is malformed: {key}={reprlib.repr(state[key])} is impossible. "
-                "Pass what state_dict() returned, unchanged."
-            )
+            raise _malformed(state, key)
 
     for key in ("format", "num_data", *_NUMBERS):
         require(key, _count(state[key]))
@@ -119,6 +123,13 @@ def _checked(plan: Plan, state: Any) -> dict[str, Any]:
             require(key, all(map(_count, pair)) and 0 < pair[0] <= size and pair[1] > 0)
             require("chunks", state["chunks"] is not None)
     return dict(state)
+
+
+def _malformed(state: Mapping[str, Any], key: str) -> ValueError:
+    return ValueError(
+        f"The state is malformed: {key}={reprlib.repr(state[key])} is impossible. "
+        "Pass what state_dict() returned, unchanged."
+    )
 
 
 def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import BrokenExecutor, Future
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from ndbatch.plan import Epoch
 from ndbatch.samples.maker import Maker, Task
 from ndbatch.sources import hdf5
 from ndbatch.spans.reader import Reader
-from ndbatch.workers import Pool, Stuck, ThreadPool
+from ndbatch.workers import Died, Pool, Stuck, ThreadPool, Ticket
 
 # A new interpreter may take long to import a framework, whatever a batch may take.
 _STARTING_SECONDS = 120
@@ -47,22 +47,22 @@ class SampleReader:
             for batch in batches:
                 yield [self.one(epoch, batch)]
             return
-        ahead: deque[Future[Any]] = deque()
-        pool, batch = None, first
+        ahead: deque[Ticket] = deque()
+        batch = first
         try:
             pool = self._started()
             for batch in batches:
                 for later in range(batch, epoch.batches)[len(ahead) : self._workers.prefetch + 1]:
                     ahead.append(pool.submit(Task.of(epoch, later)))
                 yield [self._deliver(pool.result(ahead.popleft(), self._workers.timeout))]
-        except (Stuck, BrokenExecutor, KeyboardInterrupt) as error:
+        except (Stuck, Died, KeyboardInterrupt) as error:
             self.close()  # Asking again starts new workers.
             if isinstance(error, KeyboardInterrupt):
                 raise
-            raise self._failure(error, Task.of(epoch, batch), batch) from error.__cause__
+            raise self._failure(error, Task.of(epoch, batch), batch) from None
         finally:
-            while pool is not None and ahead:
-                pool.abandon(ahead.pop())
+            for ticket in ahead:
+                ticket.abandoned = True
 
     def one(self, epoch: Epoch, batch: int) -> Any:
         """Make one batch by itself, on this thread."""
@@ -74,8 +74,9 @@ class SampleReader:
     def close(self) -> None:
         """End the workers."""
         if self._pool is not None:
+            self._pool.close()
             self._pool = None
-            self._end()
+            self._end.detach()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(SampleReader(self._maker, self._deliver, self._workers))
@@ -84,22 +85,22 @@ class SampleReader:
         if self._pool is not None and self._pid == os.getpid():  # A fork has no workers.
             return self._pool
         workers = self._workers
+        pool: Pool
         if workers.threads:
-            return self._keep(ThreadPool(self._maker, workers.count))
-        from ndbatch.workers.processes import ProcessPool, can_fork  # loky is slow to import.
+            pool = ThreadPool(self._maker, workers.count)
+        else:
+            from ndbatch.workers.processes import ProcessPool, can_fork  # loky is slow to import.
 
-        locked = hdf5.ready_for_fork() if can_fork() else None
-        pool = ProcessPool(self._maker.seeded, workers.count, locked, hdf5.reduce)
-        self._keep(pool)
+            locked = hdf5.ready_for_fork() if can_fork() else None
+            pool = ProcessPool(self._maker.seeded, workers.count, locked, hdf5.reduce)
+        # It is ours to close before it has a worker, and counts as started once it has them all.
+        self._pid, self._end, self._pool = 0, weakref.finalize(self, pool.close), pool
         try:
             pool.start(workers.timeout and max(workers.timeout, _STARTING_SECONDS))
         except BaseException:
             self.close()
             raise
-        return pool
-
-    def _keep(self, pool: Pool) -> Pool:
-        self._pool, self._pid, self._end = pool, os.getpid(), weakref.finalize(self, pool.close)
+        self._pid = os.getpid()
         return pool
 
     def _failure(self, error: BaseException, task: Task, batch: int) -> Exception:
@@ -109,11 +110,10 @@ class SampleReader:
                 f"The workers did not deliver {where}, within timeout={self._workers.timeout} "
                 "seconds. Raise timeout, or use num_workers=0 to see where the dataset waits."
             )
-        codes = [line for line in str(error).splitlines() if "exit codes" in line]
         return RuntimeError(
-            f"A worker process died before {where}, was delivered. {''.join(codes)}"
-            f"{'. ' * bool(codes)}SIGKILL often means that memory ran out: lower num_workers or "
-            "prefetch. For a crash, use num_workers=0 to see where."
+            f"A worker process died before {where}, was delivered. Its exit code is {error}. "
+            "SIGKILL often means that memory ran out: lower num_workers or prefetch. For a crash, "
+            "use num_workers=0 to see where."
         )
 
 
@@ -121,8 +121,12 @@ class ArrayReader:
     """The batches of an `ArrayDataset` of numbers, read as `NDArrayIter` reads them."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self.forget, self.close = reader, reader.forget, reader.close
-        self._single = len(reader.pipeline.fields) == 1
+        self._reader, self._single = reader, len(reader.pipeline.fields) == 1
+
+    def __copy__(self) -> ArrayReader:
+        twin = object.__new__(ArrayReader)
+        twin._reader, twin._single = copy.copy(self._reader), self._single
+        return twin
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[Any], None, None]:
         """Yield the batches from `first` on, a block at a time."""
@@ -132,6 +136,14 @@ class ArrayReader:
     def one(self, epoch: Epoch, batch: int) -> Any:
         """Read one batch by itself."""
         return self._unpacked([self._reader.one(epoch, batch)])[0]
+
+    def forget(self) -> None:
+        """Drop what was read of the next epoch."""
+        self._reader.forget()
+
+    def close(self) -> None:
+        """Close the files that the sources opened."""
+        self._reader.close()
 
     def _unpacked(self, batches: list[DataBatch]) -> list[Any]:
         return [batch.data[0] if self._single else tuple(batch.data) for batch in batches]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import as_text
+from ndbatch.limits import require_memory
+from ndbatch.text import as_text
 
 #: Returns the group or the array at a path from the root, or None.
 Lookup = Callable[[str], Any]
@@ -24,21 +25,35 @@ def gene_names(lookup: Lookup, path: str, count: int) -> list[str] | None:
         places.append(posixpath.join(posixpath.dirname(parent), "var"))
     for place in places:
         found = lookup(place.strip("/"))
-        names = None if found is None else _names(found)
+        names = None if found is None else _names(found, count)
         if names is not None and names.shape == (count,) and names.dtype.kind in "OSTU":
             return list(map(as_text, names.tolist()))
     return None
 
 
-def _names(item: Any) -> Any:
+def _names(item: Any, count: int) -> Any:
     if hasattr(item, "dtype"):  # AnnData 0.6 wrote `var` as one compound dataset.
         named = "index" in (item.dtype.names or ())
-        wanted = len(item.shape) == 1 and (named or item.dtype.kind in "OSTU")
-        return (item[:]["index"] if named else np.asarray(item[:])) if wanted else None
+        if (
+            len(item.shape or ()) != 1
+            or item.shape[0] > count
+            or not (named or item.dtype.kind in "OSTU")
+        ):
+            return None
+        require_memory(
+            f"The names of {count:,} columns",
+            count * (item.dtype.itemsize + 64),
+            "If there are not so many, write the file again.",
+        )
+        return item[:]["index"] if named else np.asarray(item[:])
     if "_index" in item.attrs:
         index = as_text(item.attrs["_index"])
-        return _names(item[index]) if index in item else None
+        return _names(item[index], count) if index in item else None
     if "codes" in item and "categories" in item:
-        categories = _names(item["categories"])
-        return None if categories is None else categories[item["codes"][:]]
-    return _names(item["values"]) if "values" in item else None
+        categories = _names(item["categories"], count)
+        return (
+            None
+            if categories is None or item["codes"].shape != (count,)
+            else categories[item["codes"][:]]
+        )
+    return _names(item["values"], count) if "values" in item else None

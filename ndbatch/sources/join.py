@@ -13,6 +13,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, disjoint, runs_of, spelled_out
 from ndbatch.columns import Column, UnevenSpec
+from ndbatch.limits import require_memory
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 
@@ -95,7 +96,11 @@ class _Grouped(_Joined):
         super().__init__(
             sources, replace(hints, threads=max(1, hints.threads), scratch_bytes=scratch)
         )
-        starts = map(np.add, map(_group_starts, self._sources), self._first_rows)
+        counts, groups = [s.spec.shape[0] for s in self._sources], list(map(_groups, self._sources))
+        count = sum(rows // own.rows for rows, own in zip(counts, groups, strict=True))
+        remedy = "If the inputs are not that large, one of them is damaged: write it again."
+        require_memory(f"The index of {count:,} joined groups of rows", 24 * count, remedy)
+        starts = map(np.add, map(_group_starts, counts, groups), self._first_rows)
         decoded = max((s.groups.decoded_bytes for s in self._sources if s.groups), default=0)
         self.groups = RowGroups.at(np.concatenate([*starts, self._first_rows[-1:]]), decoded)
 
@@ -127,10 +132,13 @@ class _Grouped(_Joined):
             yield self._sources[owner], own, stretch
 
 
-def _group_starts(source: Source) -> Rows:
+def _groups(source: Source) -> RowGroups:
     """Even cheap rows get groups, since each visit to a source has a cost of its own."""
     spec, groups = source.spec, source.groups
     if groups is None and isinstance(spec, UnevenSpec):
         groups = RowGroups.of_values(spec.pointers, JOB_BYTES // max(1, spec.value_bytes))
-    groups = groups or RowGroups(max(1, JOB_BYTES // max(1, spec.bytes_of(range(1)))))
-    return np.arange(0, spec.shape[0], groups.rows) if groups.edges is None else groups.edges[:-1]
+    return groups or RowGroups(max(1, JOB_BYTES // max(1, spec.bytes_of(range(1)))))
+
+
+def _group_starts(count: int, groups: RowGroups) -> Rows:
+    return np.arange(0, count, groups.rows) if groups.edges is None else groups.edges[:-1]

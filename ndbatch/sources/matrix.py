@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,11 @@ from ndbatch.storage import Piece
 # this many chunks in a group, that adds a quarter at most.
 _GROUP_CHUNKS = 4
 _UNCHUNKED_GROUP_VALUES = 2**14
+
+
+def matrix_route(arrays: Sequence[Source]) -> str:
+    """Say how a matrix whose values and columns are these is read."""
+    return f"{' and '.join(dict.fromkeys(a.hints.route for a in arrays))}, as a sparse matrix"
 
 
 class MatrixSource(Source):
@@ -43,8 +49,7 @@ class MatrixSource(Source):
         self._title, self._arrays = title, arrays
         spec = CsrSpec(shape, native(data.dtype), pointers)
         chunk = max(array.pieces[0].chunk or 0 for array in arrays)
-        routes = " and ".join(dict.fromkeys(array.hints.route for array in arrays))
-        hints, groups = Hints.over(arrays, f"{routes}, as a sparse matrix"), None
+        hints, groups = Hints.over(arrays, matrix_route(arrays)), None
         if any(array.groups for array in arrays):
             values = _GROUP_CHUNKS * chunk or _UNCHUNKED_GROUP_VALUES
             # The two arrays are decoded one after the other.

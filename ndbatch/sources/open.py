@@ -20,7 +20,8 @@ from ndbatch.sources.memory.csr import open_sparse
 from ndbatch.sources.memory.lists import open_list
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.ragged import Ragged, open_ragged
-from ndbatch.sources.sparse_like import is_zarr_group, open_dense_or_sparse, open_zarr_matrix
+from ndbatch.sources.sparse_like import open_dense_or_sparse
+from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group
 
 #: From an input's title, its value and the layout to its source.
 _Opener = Callable[[str, Any, str], Source]
@@ -65,6 +66,12 @@ def _is(*classes: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, classes)
 
 
+def _is_pandas_in_xarray(value: Any) -> bool:
+    """A lazy AnnData's categorical and nullable columns are such."""
+    column = is_from({"xarray"}, {"DataArray"})(value) and value.ndim == 1
+    return column and is_from({"pandas"})(value.dtype)
+
+
 def _is_array_like(value: Any) -> bool:
     # Before h5py 3.12, its `astype`, `asstr` and `fields` give objects with a length only.
     wrapper = is_from({"h5py"})(value) and not isinstance(value, Mapping)
@@ -83,6 +90,7 @@ _RECOGNISERS: list[tuple[Callable[[Any], bool], _Opener]] = [
     (is_from({"jax", "jaxlib"}, {"Array", "ArrayImpl", "JAXSparse"}), _via(tensors.from_jax)),
     (is_from({"mxnet"}, {"NDArray"}), _via(tensors.from_mxnet)),
     (scipy.sparse.issparse, open_sparse),
-    (is_zarr_group, open_zarr_matrix),
+    (is_zarr_group, open_zarr_group),
+    (_is_pandas_in_xarray, _via(lambda _, column: column.to_pandas())),
     (_is_array_like, open_dense_or_sparse),
 ]

@@ -12,6 +12,7 @@ from ndbatch.arrays import Array, DType
 
 _SCALING = {"scale_factor": 1, "add_offset": 0}
 _MARKERS = ("_FillValue", "missing_value")
+ATTRIBUTES = (*_SCALING, *_MARKERS)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Packing:
     @classmethod
     def of(cls, attributes: Mapping[str, Any], stored: DType) -> Packing | None:
         """Return the packing of a variable with these attributes, if they describe one."""
-        names = tuple(name for name in (*_SCALING, *_MARKERS) if name in attributes)
+        names = tuple(name for name in ATTRIBUTES if name in attributes)
         if not names or stored.kind not in "iuf":
             return None
         try:

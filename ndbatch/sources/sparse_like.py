@@ -1,8 +1,7 @@
-"""Sparse matrices in a zarr store, or behind an array-like."""
+"""Array-likes whose rows are sparse, as a lazy AnnData's are."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -11,48 +10,12 @@ import scipy.sparse
 from ndbatch.allocation import stretches
 from ndbatch.arrays import Rows, native, pointers_for
 from ndbatch.columns import Csr, CsrSpec
-from ndbatch.sources.array_like import SparseRows, alone, answer, open_array_like
-from ndbatch.sources.genes import gene_names
-from ndbatch.sources.libraries import is_from, package_of
-from ndbatch.sources.matrix import MatrixSource
+from ndbatch.sources.array_like import SparseRows, answer, open_array_like
 from ndbatch.sources.memory.csr import check_form, check_indices
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
 
-_is_group = is_from({"zarr"}, {"Group"})
 # Without chunks to go by, the rows are counted this many at a time.
 _COUNTED_ROWS = 2**10
-
-
-def is_zarr_group(value: Any) -> bool:
-    """Say whether `value` is a group in a zarr store, or AnnData's wrapper of one."""
-    return _is_group(_unwrapped(value))
-
-
-def open_zarr_matrix(title: str, value: Any, layout: str) -> Source:
-    """Return the source for a CSR matrix that AnnData wrote to a zarr store."""
-    group = _unwrapped(value)
-    if (kind := group.attrs.get("encoding-type")) != "csr_matrix":
-        remedy = "Read it with anndata.io.read_elem(), and pass that."
-        raise TypeError(
-            f"{title} is the zarr group {group.path!r} ({kind or 'plain'}), which is not an "
-            f"AnnData CSR matrix. {remedy if kind else 'Pass one of its arrays.'}"
-        )
-    data, indices = (open_array_like(title, group[name], "N") for name in ("data", "indices"))
-    with alone():
-        shape, pointers = tuple(map(int, group.attrs["shape"])), group["indptr"][:]
-    return MatrixSource(
-        f"{title}, zarr group {group.path!r},", shape, layout, (data, indices), pointers
-    )
-
-
-def zarr_gene_names(value: Any, count: int) -> list[str] | None:
-    """Return the names of the columns of a matrix, dense or sparse, in a zarr store."""
-    if package_of(type(item := _unwrapped(value))) != "zarr" or not item.path:
-        return None
-    with alone():
-        return gene_names(
-            sys.modules["zarr"].open_group(item.store, mode="r").get, item.path, count
-        )
 
 
 def open_dense_or_sparse(title: str, array: Any, layout: str) -> Source:
@@ -61,10 +24,6 @@ def open_dense_or_sparse(title: str, array: Any, layout: str) -> Source:
         return open_array_like(title, array, layout)
     except SparseRows:
         return _SparseLike(title, array, layout)
-
-
-def _unwrapped(value: Any) -> Any:
-    return getattr(value, "group", value) if package_of(type(value)) == "anndata" else value
 
 
 class _SparseLike(Source):

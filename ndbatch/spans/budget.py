@@ -8,14 +8,13 @@ and the rest is for blocks and row pointers.
 from __future__ import annotations
 
 import math
-import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from ndbatch.arrays import RowList, spelled_out
 from ndbatch.columns import Csr, CsrSpec, UnevenSpec, object_bytes
+from ndbatch.limits import fits, physical_bytes, require_memory
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import JOB_BYTES, Source
 from ndbatch.spans.demand import Demand
@@ -95,10 +94,13 @@ def allocate(
 ) -> Budget:
     """Share out the buffer and the threads. `leader` is the field whose chunks are shuffled."""
     fields = pipeline.fields
-    sources = list(dict.fromkeys(field.view.source for field in fields))
+    fields_of: dict[Source, list[Field]] = {}
+    for field in fields:
+        fields_of.setdefault(field.view.source, []).append(field)
+    sources = list(fields_of)
     threads = _threads(sources, num_workers, buffer_bytes)
     job_room = min(_scratch_room(buffer_bytes) // max(1, threads), buffer_bytes // 2)
-    every_demand = [_demand(source, fields, plan, job_room) for source in sources]
+    every_demand = [_demand(source, own, plan, job_room) for source, own in fields_of.items()]
     every_demand = [_with_share(demand, plan, buffer_bytes) for demand in every_demand]
     demands = [demand for demand in every_demand if demand.source.groups]
     row_bytes = sum(field.row_bytes(plan.selection) for field in fields) + _ROW_NUMBER_BYTES
@@ -168,7 +170,7 @@ def _may_be_read_early(demand: Demand) -> bool:
 
 
 def _demand(source: Source, fields: list[Field], plan: Plan, job_room: int) -> Demand:
-    row_maps = tuple(dict.fromkeys(f.view.row_map for f in fields if f.view.source is source))
+    row_maps = tuple(dict.fromkeys(f.view.row_map for f in fields))
     if not source.groups or isinstance(source.spec, UnevenSpec):
         return Demand(source, row_maps)
     if not source.spec.dtype.hasobject:
@@ -240,8 +242,8 @@ def requests_for(demand: Demand, room: int) -> Requests:
     """Return the requests for a source in a file, which may be `room` bytes ahead of its reads."""
     source = demand.source
     size = source.spec.bytes_of(range(source.spec.shape[0]))
-    fits = not source.groups and size < (_memory_bytes() or 0)
-    return Requests(demand, room, size if fits else None)
+    held = not source.groups and size < physical_bytes()
+    return Requests(demand, room, size if held else None)
 
 
 def _in_order(plan: Plan) -> bool:
@@ -260,8 +262,8 @@ def _cache_all(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, Row
     held: dict[Demand, RowList] = {demand: demand.extent(plan.selection) for demand in demands}
     if _cached_bytes(held) > room:
         held = {demand: _least_held(demand, plan, room) for demand in demands}
-    fits = sum(map(Demand.stored_bytes, held, held.values())) <= room
-    return held if fits and _cached_bytes(held) <= room * (1 + _NUMBERS_SHARE) else {}
+    fit = sum(map(Demand.stored_bytes, held, held.values())) <= room
+    return held if fit and _cached_bytes(held) <= room * (1 + _NUMBERS_SHARE) else {}
 
 
 def _cache_small(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, RowList]:
@@ -353,20 +355,7 @@ def _halving_decodes_more(
 
 
 def _check_fits(plan: Plan, batch_bytes: int) -> None:
-    memory = _memory_bytes()
-    if memory is not None and batch_bytes > memory:
-        raise ValueError(
-            f"batch_size={plan.batch_size} makes batches of {batch_bytes / 2**30:.1f} GiB, and "
-            f"this machine has {memory / 2**30:.1f} GiB of memory. Lower batch_size. For all rows "
-            "in one batch, use last_batch_handle='keep'."
-        )
-
-
-def _memory_bytes() -> int | None:
-    limits = []
-    with suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits, default=None)
+    remedy = "Lower batch_size. For all rows in one batch, use last_batch_handle='keep'."
+    if plan.batch_rows == 1 or not fits(batch_bytes // plan.batch_rows):
+        remedy = "Even one row is too large: choose a part of it with view(...)[:, ...]."
+    require_memory(f"A batch of batch_size={plan.batch_size}", batch_bytes, remedy)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, pointers_for, ranges, spelled_out
 from ndbatch.columns import CsrSpec
+from ndbatch.limits import require_memory
 from ndbatch.plan import Plan
 from ndbatch.spans.buffer import Reads
 from ndbatch.spans.demand import Demand
@@ -109,7 +110,10 @@ class ChunkCounter:
         return float(min(stop.max() - first.min(), len(rows) * max(1, (stop - first).sum() / 2)))
 
     def _touched(self, runs: Iterator[tuple[Rows, Rows]]) -> Array:
-        touched = np.zeros(max(1, self._first_chunks[-1]), bool)
+        count = max(1, int(self._first_chunks[-1]))
+        remedy = "If the input is not that large, it is damaged: write it again."
+        require_memory(f"Keeping count of {count:,} chunks", 4 * count, remedy)
+        touched = np.zeros(count, bool)
         for starts, stops in runs:
             touched[ranges(*self._chunks(starts, stops))] = True
         return touched

@@ -34,6 +34,8 @@ class Field:
     sparse: bool
     #: If it is ragged: the most that its batches are padded to.
     width: int | None = None
+    #: Whether its value is an h5py object, or a view of one.
+    in_open_file: bool = False
 
     @property
     def title(self) -> str:
@@ -87,8 +89,9 @@ def common_length(fields: list[Field]) -> int:
             "data is empty. Pass an array with at least one row, or a list or dict of such arrays."
         )
     first, length = fields[0], fields[0].spec.shape[0]
-    for place, field in enumerate(fields):
-        if any(field.name == other.name for other in fields[:place]):
+    named = {field.name: field for field in reversed(fields)}
+    for field in fields:
+        if named[field.name] is not field:
             raise ValueError(
                 f"{field.title} has the same name as a data input. Give each input its own name, "
                 "with dict keys, data_name or label_name."
@@ -124,8 +127,9 @@ def with_dtypes(fields: list[Field], argument: str, dtype: Any, adapter: Adapter
     wanted = dtype if isinstance(dtype, Mapping) else dict.fromkeys(names, dtype)
     if not fields and wanted is not dtype and dtype is not None:
         parse_dtype(argument, dtype, "nothing", np.dtype(bool))  # Unused, but a typo all the same.
+    known = set(names)
     for name in wanted:
-        if name not in names:
+        if name not in known:
             raise ValueError(
                 f"{argument} names {name!r}, which is not one of the inputs that it applies to: "
                 f"{names}. Use dtype for data, and label_dtype for labels."

@@ -5,6 +5,7 @@ In order: padding, `dense`, `dtype`, `transform`, the backend's dtypes, cutting,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -230,6 +231,9 @@ class Pipeline:
             array.sum_duplicates()
         else:
             array = unmasked(title, array)
+            array = (
+                array.copy() if _pinned_beyond(array) > PINNED_BYTES / len(self.fields) else array
+            )
         found = array.shape[batch_axis(title, array.shape, self._layout)]
         if found != rows:
             raise ValueError(
@@ -237,6 +241,16 @@ class Pipeline:
                 "the rows and their order; choose rows with rows=."
             )
         return cast_values(title, array, self._adapter.dtype(title, array.dtype), NARROWED)
+
+
+def _pinned_beyond(array: Array) -> float:
+    """Return the memory that an array keeps alive beside its own, as a slice does."""
+    owner: Any = array
+    while getattr(owner, "base", None) is not None:
+        owner = owner.base
+    if hasattr(owner, "untyped_storage"):  # A torch tensor may be a slice itself.
+        return float(owner.untyped_storage().nbytes() - array.nbytes)
+    return float(getattr(getattr(owner, "obj", owner), "nbytes", math.inf) - array.nbytes)
 
 
 def _conversion(field: Field, delivered: DType) -> Callable[[Array], Array] | None:

@@ -17,7 +17,7 @@ import numpy as np
 from ndbatch.adapters import Adapter
 from ndbatch.batch import DataBatch
 from ndbatch.plan import Epoch, Plan, StoredInput, leader_of, with_decks
-from ndbatch.sources import inside_array_like
+from ndbatch.sources import hdf5, inside_array_like
 from ndbatch.spans.budget import Budget, allocate
 from ndbatch.spans.fetchers import take_now
 from ndbatch.spans.fields import Field
@@ -43,22 +43,24 @@ class ReaderArguments:
     adapter: Adapter
     num_workers: int | None
     buffer_bytes: int
-    #: Opens the fields' inputs again. Given that, a pickle holds no source and no buffer.
+    #: Opens the fields' inputs again, since a copy holds no source and no buffer.
     reopen: Callable[[list[Field], str], list[Field]] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        if self.reopen is None:
-            return vars(self)
-        return vars(self) | {"fields": [replace(f, view=cast(Any, None)) for f in self.fields]}
+    def unopened(self) -> ReaderArguments:
+        """Return the arguments without their sources."""
+        return replace(self, fields=[replace(field, view=cast(Any, None)) for field in self.fields])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self.reopen is not None:
-            vars(self)["fields"] = self.reopen(self.fields, self.layout)
+    def __getstate__(self) -> dict[str, Any]:
+        for field in self.fields:
+            if field.in_open_file:
+                raise hdf5.unpicklable(field.title)
+        return vars(self.unopened())
 
     def open(self, plan: Plan) -> tuple[Plan, Reader]:
         """Return the plan with any decks of chunks, and its reader."""
-        fields, leader, made_from = self.fields, None, (self, plan) if self.reopen else None
+        fields, leader, made_from = self.fields, None, (self, plan)
+        if self.reopen is not None and cast(Any, fields[0].view) is None:
+            fields = self.reopen(fields, self.layout)
         if plan.shuffle == "chunks":
             inputs = [
                 StoredInput(f.view.pieces, partial(take_now, f.view.source), f.title)
@@ -100,12 +102,16 @@ class Reader:
         self._opening: list[Span] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_made_from": self._made_from} if self._made_from else vars(self)
+        assert self._made_from is not None
+        return {"_made_from": (self._made_from[0].unopened(), self._made_from[1])}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if made_from := state["_made_from"]:
-            state = vars(made_from[0].open(made_from[1])[1])
-        vars(self).update(state)
+    def __getattr__(self, name: str) -> Any:
+        """A copy opens its inputs when it is first used, when all of a pickle has been loaded."""
+        if name.startswith("__") or "budget" in vars(self) or "_made_from" not in vars(self):
+            raise AttributeError(name)
+        arguments, plan = vars(self)["_made_from"]
+        vars(self).update(vars(arguments.open(plan)[1]))
+        return getattr(self, name)
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[DataBatch], None, None]:
         """Yield the batches from `first` on, a block at a time. Closing it ends its threads."""
@@ -184,7 +190,7 @@ class Reader:
     def close(self) -> None:
         """Close the files that the sources opened."""
         self.forget()
-        for source in self.budget.fetchers:
+        for source in self.budget.fetchers if "budget" in vars(self) else ():
             source.close()
 
     @property

@@ -35,11 +35,14 @@ def align(
             f"join={join!r} goes by the names of columns, and {titles[names.index(None)]} has "
             "none. Choose the same columns of each yourself, and leave join out."
         )
-    if first is None or len(named) < len(names) or join == "position":
+    if not named or join == "position" or all(each == named[0] for each in named):
         return Alignment(first)
-    other = next((place for place, each in enumerate(names) if each != first), None)
-    if other is None:
-        return Alignment(first)
+    if first is None or len(named) < len(names):
+        raise ValueError(
+            f"{titles[names.index(None)]} has no names for its columns, and the other pieces "
+            "disagree on theirs. concat() those by name first, and then this one to them in the "
+            "order of their .columns, or pass join='position' to ignore the names."
+        )
     # Equal lists are often one object, and there may be thousands.
     places_in = {id(each): _places(each) for each in {id(each): each for each in named}.values()}
     distinct, keys = list(places_in.values()), list(places_in[id(first)])

@@ -20,7 +20,7 @@ def as_type(recipe: Recipe, value: Any) -> Recipe:
         raise TypeError(
             f"astype({value!r}) names no dtype ({error}). Use one such as 'float32'."
         ) from None
-    if dtype == np.dtype(bytes) and own.kind in "OSU":
+    if dtype == np.dtype(bytes) and own.kind in "OSTU":
         return recipe.then(".astype(bytes)", step=_AsBytes(), dtype=np.dtype(object))
     if value is not None and same_dtype(dtype, own):
         return recipe
@@ -52,7 +52,8 @@ class _Cast(Step):
     def apply(self, block: Block) -> None:
         if block.missing is not None:
             block.values[block.missing] = 0  # What is stored there may not fit.
-        block.values = cast(block.title, block.values, self.dtype, "Give astype() a wider type.")
+        remedy = "Give astype() a wider type or, for NaN, use .fillna(value) before it."
+        block.values = cast(block.title, block.values, self.dtype, remedy)
 
 
 class _AsBytes(Step):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ _FEW_INPUTS = 16
 
 def concatenated(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, list[str]]:
     """Return the recipe for these end to end, and any warnings about it."""
+    recipes = _shared_columns(recipes) if join == "inner" else recipes
     # Reading goes fastest in storage order, so any other is applied to the joined rows instead.
     ascending, moved = zip(*(recipe.ascending() for recipe in recipes), strict=True)
     stored = _Concat(ascending, join)
@@ -43,11 +45,26 @@ def concatenated(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, l
     return recipe, [*stored.join.warnings, *stored.join.packing_warnings()]
 
 
+def _shared_columns(recipes: Sequence[Recipe]) -> Sequence[Recipe]:
+    """Drop from tables what an inner join would, since it has no say in their dtype."""
+    if not all(recipe.stored.tabular and not recipe.steps for recipe in recipes):
+        return recipes
+    names = [recipe.columns or [] for recipe in recipes]
+    everywhere = set(names[0]).intersection(*names)
+    shared = [name for name in names[0] if name in everywhere]
+    once = all(len(set(own)) == len(own) for own in names)
+    with suppress(TypeError, ValueError):  # Columns that cannot be side by side are refused later.
+        if shared and once:
+            return [by_name(recipe, shared) for recipe in recipes]
+    return recipes
+
+
 class _Concat(Stored):
     def __init__(self, recipes: Sequence[Recipe], how: str | None) -> None:
         self._inputs, self._how = list(map(Derived, recipes)), how
         self.tabular = all(r.stored.tabular and not r.steps for r in recipes)
         self.transposed = any(recipe.stored.transposed for recipe in recipes)
+        self.in_open_file = any(each.in_open_file for each in self._inputs)
         segments = [len(recipe.rows) for recipe in recipes]
         super().__init__(f"concat of {len(recipes)} inputs", self.join.outline, segments)
 

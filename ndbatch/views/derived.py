@@ -26,7 +26,7 @@ class Derived(Stored):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe.name, recipe.outline)
-        self.recipe = recipe
+        self.recipe, self.in_open_file = recipe, recipe.stored.in_open_file
 
     @cached_property
     def columns(self) -> list[Any] | None:

@@ -20,14 +20,21 @@ _CODES = np.dtype(np.int64)
 
 def encoded(recipe: Recipe, categories: Any) -> Recipe:
     """Return the recipe as codes into `categories`, or into its own sorted values."""
-    if recipe.kind != "dense" or recipe.dtype.kind not in "biufOSU":
+    if recipe.kind != "dense" or recipe.dtype.kind not in "biufOSTU":
         raise TypeError(
             f"encode() cannot be applied to {recipe.name}, which is {recipe.outline}. "
             "Choose a dense column of strings, numbers or categories."
         )
     names = _sorted_values(recipe) if categories is None else _listed(categories)
     text = ".encode()" if categories is None else f".encode({abridged(names)})"
-    step = _Encode(recipe.categories, {name: code for code, name in enumerate(names)})
+    code_of = {name: code for code, name in enumerate(names)}
+    if recipe.dtype.kind == "f" and recipe.categories is None:  # As float32, 0.1 is not 0.1.
+        with np.errstate(over="ignore"):
+            floats = {
+                float(recipe.dtype.type(n)): c for n, c in code_of.items() if isinstance(n, float)
+            }
+        code_of = floats | code_of
+    step = _Encode(recipe.categories, code_of)
     details = None if categories is None else names
     return recipe.then(text, details, step=step, dtype=_CODES, categories=names, nullable=False)
 
@@ -66,7 +73,7 @@ class _Coding(Step):
     def apply(self, block: Block) -> None:
         present = ~gaps(block) if self.categories is None else block.values >= 0
         values = block.values[present]
-        if values.dtype.kind == "O":  # They may be of types that cannot be sorted together.
+        if values.dtype.kind in "OT":  # They may be of types that cannot be sorted together.
             found = self.codes(block.title, values.tolist())
         else:
             distinct, places = np.unique(values, return_inverse=True)

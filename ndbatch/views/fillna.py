@@ -31,11 +31,16 @@ def held(argument: str, value: Any, dtype: DType) -> Array:
     if is_number(dtype):
         return filler(argument, value, dtype)
     array = np.empty((), dtype)
-    if dtype.kind == "O" or isinstance(value, {"U": str, "S": bytes}.get(dtype.kind, ())):
+    kinds = {"U": str, "T": str, "S": bytes, "M": np.datetime64, "m": np.timedelta64}
+    if dtype.kind == "O" or isinstance(value, kinds.get(dtype.kind, ())):
         array[()] = value
-        if dtype.kind == "O" or array[()] == value:
+        if dtype.kind == "O" or array[()] == value or array[()] != array[()]:
             return array
-    remedy = "Choose its fields by name first." if dtype.names else "Choose another."
+    remedy = (
+        "Choose its fields by name first."
+        if dtype.names
+        else f"Pass a {kinds.get(dtype.kind, object).__name__} that it holds."
+    )
     raise TypeError(f"{argument}={value!r} cannot be held by the dtype {dtype}. {remedy}")
 
 

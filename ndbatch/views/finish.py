@@ -52,7 +52,7 @@ class Finish:
         for step in (None, *self.recipe.steps):
             if step is not None:
                 step.apply(block)
-            if block.missing is not None and block.values.dtype.kind not in "biuOSU":
+            if block.missing is not None and block.values.dtype.kind not in "biuOSTU":
                 block.values[block.missing] = "NaT" if block.values.dtype.kind in "mM" else np.nan
                 block.missing = None
         return block
@@ -82,8 +82,7 @@ class Finish:
 
 def has_gaps(title: str, spec: RowSpec, of: str = "") -> ValueError:
     """Return the error for missing values. `of` spells the view of an input that is not one."""
-    floats = f", or {of}.astype('float64') to get NaN" * (spec.dtype.kind in "biu")
+    floats = f", or {of}.astype('float64') to get NaN" * (spec.dtype.kind in "biuf")
     return ValueError(
-        f"{title} has missing values, which a batch of {spec.dtype} cannot mark. "
-        f"Use {of}.fillna(value){floats}."
+        f"{title} has missing values, which a batch cannot mark. Use {of}.fillna(value){floats}."
     )

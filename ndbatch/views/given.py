@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
-import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,11 +11,12 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.lazy import cached_property
+from ndbatch.memmaps import place_in_file, reduce_array
 from ndbatch.sources import Source, hdf5, open_source, tables, wrappers
 from ndbatch.sources.layouts import layout_for, row_axis
 from ndbatch.sources.outline import Origin, Outline
-from ndbatch.sources.sparse_like import zarr_gene_names
 from ndbatch.sources.tables.stack import table_dtype
+from ndbatch.sources.zarr_groups import zarr_folder, zarr_gene_names
 from ndbatch.views.stored import Stored, Wanted, narrowed
 
 _TITLE = "The input of view()"
@@ -45,13 +44,20 @@ class _Given(Stored):
 
     def origin(self) -> Origin:
         # Two inputs may be cached under one key, so the name has what else is known of this one.
-        place = [getattr(self._value, name, None) for name in ("filename", "offset", "path")]
-        known = [str(each) for each in place if isinstance(each, str | int | os.PathLike)]
-        return Origin([self.name, str(self.outline), self._axis, *known], None)
+        value, columns = self._value, ascii(self.columns)
+        mapped = isinstance(value, np.ndarray) and place_in_file(value)
+        known = [
+            zarr_folder(value),
+            mapped,
+            name if isinstance(name := getattr(value, "name", None), str) else None,
+        ]
+        return Origin([self.name, str(self.outline), self._axis, columns, *known], None)
 
 
 class _InOpenFile(_Given):
     """An h5py dataset or group. Each iterator opens a source of its own, to watch the file."""
+
+    in_open_file = True
 
     def __init__(self, title: str, value: Any, axis: int) -> None:
         super().__init__(value, axis, hdf5.outline_of(title, value, axis))
@@ -99,19 +105,20 @@ class _Object(_Given):
 
     def __getstate__(self) -> dict[str, Any]:
         value, state = self._value, super().__getstate__()
-        whole = isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap)
-        if whole and value.mode != "c" and value.filename and os.path.isfile(value.filename):
-            state["_value"] = _MapByName(value)  # numpy would pickle all its values.
+        if (
+            isinstance(value, np.ndarray)
+            and (way := reduce_array(value, "r")) is not NotImplemented
+        ):
+            state["_value"] = _Reduced(way)  # numpy would pickle all its values.
         return state
 
 
-class _MapByName:
-    def __init__(self, array: np.memmap[Any, Any]) -> None:
-        order = "C" if array.flags.c_contiguous else "F"
-        self._arguments = array.filename, array.dtype, "r", array.offset, array.shape, order
+class _Reduced:
+    def __init__(self, way: Any) -> None:
+        self._way = way
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return np.memmap, self._arguments
+    def __reduce__(self) -> Any:
+        return self._way
 
 
 class _Table(_Given):

@@ -39,6 +39,13 @@ def open_inputs(titled: Sequence[tuple[str, Any]], layout: str) -> list[SourceVi
     return [opened[place] for place in range(len(titled))]
 
 
+def in_open_file(value: Any) -> bool:
+    """Say whether an input is an h5py object, or a view of one."""
+    return (
+        as_recipe(value).stored.in_open_file if isinstance(value, View) else hdf5.recognises(value)
+    )
+
+
 def _plain(title: str, value: Any, layout: str) -> SourceView:
     if isinstance(value, SourceView):
         return value

@@ -38,7 +38,7 @@ class Join:
         """Return the join of pieces whose columns have these `names`, or say why there is none."""
         titles, outlines = [title for title, _ in pieces], [outline for _, outline in pieces]
         # AnnData stores text as a categorical only in the files where some of it repeats.
-        if any(outline.dtype.kind == "O" for outline in outlines):
+        if any(outline.dtype.kind in "OT" for outline in outlines):
             outlines = list(map(_as_text, outlines))
         first, compound = outlines[0], bool(outlines[0].dtype.names)
         for place, outline in enumerate(outlines):

@@ -124,7 +124,7 @@ class View:
         return _made(windowed(self._recipe, length, stride, episodes, pad, pad_value))
 
     def cache(self, folder: Any, *, key: str | None = None) -> View:
-        """Decode it once into files under `folder`, and return an equal view of those.
+        """Decode it once into files under `folder`, and return a view of the same values there.
 
         Later calls find the copy again, until the source's files change. Anything but HDF5 files
         that are read-only needs a `key`, which you change with the data.

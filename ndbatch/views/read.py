@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,6 +12,7 @@ import scipy.sparse
 
 from ndbatch.arrays import as_slice, pointers_for, scipy_holds
 from ndbatch.columns import Column, Csr, RaggedRows, dense_array
+from ndbatch.limits import require_memory
 from ndbatch.sources.ragged import ragged_of
 from ndbatch.spans.scan import scan_view
 from ndbatch.views.open import open_recipes
@@ -37,6 +39,8 @@ def read(recipe: Recipe) -> Any:
         slice(None) if places is None else as_slice(places) if isinstance(places, range) else places
     )
     if recipe.kind == "dense":
+        size = math.prod(recipe.shape) * recipe.dtype.itemsize
+        require_memory(f"All of {recipe.name}", size, "Read a part of it, or iterate over it.")
         values, done = np.empty(ascending.shape, recipe.dtype), 0
         for rows in map(dense_array, scan(ascending)):
             values[done : (done := done + len(rows))] = rows

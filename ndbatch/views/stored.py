@@ -42,6 +42,8 @@ class Stored(ABC):
     computed = False
     #: Whether it is a table, whose columns have dtypes of their own.
     tabular = False
+    #: Whether it holds an h5py object.
+    in_open_file = False
 
     def __init__(self, name: str, outline: Outline, segments: Sequence[int] | None = None) -> None:
         self.name, self.outline = name, outline

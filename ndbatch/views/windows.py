@@ -158,7 +158,7 @@ class _Mask(Stored):
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.windows is not None
         self._windows, shape = recipe.windows, (len(recipe.rows), *recipe.rows.lead)
-        self._origin = recipe.stored, recipe.digest
+        self._origin, self.in_open_file = (recipe.stored, recipe.digest), recipe.stored.in_open_file
         super().__init__(f"{recipe.name}.mask", Outline("dense", shape, np.dtype(bool)))
 
     def open(self, title: str, wanted: Wanted) -> Source:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import pickle
 import sys
 import weakref
@@ -13,6 +12,8 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+
+from ndbatch.memmaps import reduce_array
 
 #: Returns how to pickle an object that cannot pickle itself, or NotImplemented.
 Reducer = Callable[[Any], Any]
@@ -125,7 +126,7 @@ class _Outward(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, type) and _travels_by_value(obj):
             self.classes[id(obj)] = obj
-        reduced = _reduce_mapped(obj) if isinstance(obj, np.ndarray) else self._reducer(obj)
+        reduced = reduce_array(obj) if isinstance(obj, np.ndarray) else self._reducer(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
@@ -161,31 +162,3 @@ def _exception(cls: type, base: Any, args: tuple[Any, ...], state: dict[str, Any
 
 def _tensor(array: Any) -> Any:
     return __import__("torch").from_numpy(array)
-
-
-def _reduce_mapped(array: Any) -> Any:
-    """Send a view of an `np.memmap` as its place in the file."""
-    whole = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    path = getattr(whole, "filename", None) if isinstance(whole, np.memmap) else None
-    if not (path and array.size and whole.mode != "c" and _still_named(whole, path)):
-        return NotImplemented
-    view = (array.shape, array.dtype, array.ctypes.data - whole.ctypes.data, array.strides)
-    return _mapped, (os.fspath(path), whole.offset, whole.nbytes, *view)
-
-
-def _still_named(mapped: Any, path: str) -> bool:
-    """Say whether `path` is the file that was mapped, as far as the system tells."""
-    if not os.path.exists(path):
-        return False
-    with suppress(OSError), open("/proc/self/maps") as maps:
-        for line in maps:
-            low, high = (int(end, 16) for end in line.split()[0].split("-"))
-            if low <= mapped.ctypes.data < high:
-                return line.rstrip("\n").endswith(f" {os.path.realpath(path)}")
-    return True
-
-
-def _mapped(path: str, offset: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "c", offset, (size,)), *place)

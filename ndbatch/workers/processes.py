@@ -1,24 +1,35 @@
-"""Worker processes, run by loky: forked where that is safe, and otherwise new interpreters."""
+"""Worker processes: forked where that is safe, and otherwise new interpreters that loky starts.
+
+Each has a connection of its own, and a thread in the parent that hands it one task at a time. So a
+worker that dies, at whatever moment, shows as the end of its connection, and holds up no other.
+"""
 
 from __future__ import annotations
 
 import multiprocessing
+import multiprocessing.util
 import os
 import pickle
+import signal
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import loky
+import psutil
 
 from ndbatch.workers import pickling, shared_memory, worker_main
-from ndbatch.workers.pools import Pool, Stuck, ThreadPool, wait
+from ndbatch.workers.pools import Died, Pool, Stuck, ThreadPool, Ticket
 
-_POOLS: weakref.WeakSet[ProcessPool] = weakref.WeakSet()
+# A process that is killed is gone within this, unless it waits for a disk that does not answer.
+_REAPING_SECONDS = 5.0
+# The parent's ends of all connections. A forked worker closes them, or they would never end.
+_CONNECTIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def can_fork() -> bool:
@@ -44,50 +55,46 @@ class ProcessPool(Pool):
         locked: list[int] | None,
         reducer: pickling.Reducer,
     ) -> None:
-        self._pid, self._thread = os.getpid(), threading.current_thread()
+        super().__init__()
+        self._pid, self._size = os.getpid(), size
+        self._workers: list[_Worker] = []
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-        job: Any = function
-        options: dict[str, Any] = {}
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
+        lasting = threading.current_thread() is threading.main_thread()
+        start = worker_main.Start(self._pid, lasting, dtype)
+        self._pickle = None if locked is not None else _pickled(function, reducer)
         if locked is not None:
             pickling.note_inherited_classes()
-            options["context"] = multiprocessing.get_context("fork")
-        else:
-            job = _pickled(function, reducer)
-            options["context"] = loky.backend.get_context("loky")
-            if jax:  # A new JAX would forget the one, and claim the GPU's memory.
-                x64 = str(int(jax.config.jax_enable_x64))
-                options["env"] = {"JAX_ENABLE_X64": x64, "JAX_PLATFORMS": "cpu"}
-        dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
-        lasting = self._thread is threading.main_thread()
-        start = worker_main.Start(job, self._pid, lasting, locked or [], dtype)
-        self._executor = loky.ProcessPoolExecutor(size, initializer=start, **options)
-        self._has_mailboxes = True
-        self._mailboxes: list[shared_memory.Mailbox] = []
-        self._lent: dict[Future[Any], shared_memory.Mailbox | None] = {}
-        self._abandoned: list[Future[Any]] = []
+            inherited = worker_main.Inherited(function, locked, _CONNECTIONS)
+            process: Any = multiprocessing.get_context("fork").Process
+            self._process = partial(process, target=partial(start, inherited))
+            return
+        env = {}
+        if jax:  # A new JAX would forget the one, and claim the GPU's memory.
+            env = {"JAX_ENABLE_X64": str(int(jax.config.jax_enable_x64)), "JAX_PLATFORMS": "cpu"}
+        process = loky.backend.get_context("loky").Process
+        self._process = partial(process, target=partial(start, None), env=env)
 
     def start(self, timeout: float | None) -> None:
-        """Start the workers, and return once one is ready."""
-        ready = self._lend(None)
-        _POOLS.add(self)
-        # At exit loky waits for every task, stuck ones too. It has just asked for that, and the
-        # hook that is asked for last runs first.
-        threading._register_atexit(_close_all)  # type: ignore[attr-defined]
-        self._has_mailboxes = self.result(ready, timeout)
+        # At exit multiprocessing waits for its children, after it has run these.
+        self._at_exit = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=99)
+        for _ in range(self._size):
+            with _interrupts_held():
+                self._workers.append(worker := _Worker())
+                worker.start(self._process)
+        ready, job, self._pickle = SimpleQueue[Any](), self._pickle, None
+        self._hire(
+            [partial(w.serve, job, ready, self._line.serve) for w in self._workers], "ndbatch-relay"
+        )
+        try:
+            error = ready.get(timeout=timeout)
+        except Empty:
+            raise Stuck from None
+        if error is not None:
+            raise error
 
-    def submit(self, task: Any) -> Future[Any]:
-        self._reclaim()
-        return self._lend(pickle.dumps(task))
-
-    def result(self, future: Future[Any], timeout: float | None) -> Any:
-        while not future.done():
-            try:
-                wait(future, timeout)
-            except Stuck:
-                if not self._reclaim():  # Otherwise the time went on abandoned tasks.
-                    raise
-        del self._lent[future]
-        frames, trace = future.result()
+    def result(self, ticket: Ticket, timeout: float | None) -> Any:
+        frames, trace = super().result(ticket, timeout)
         value = pickling.load_result(frames)
         if trace is None:
             return value
@@ -96,60 +103,92 @@ class ProcessPool(Pool):
         finally:
             del value  # Or the error's traceback would hold the error.
 
-    def abandon(self, future: Future[Any]) -> None:
-        # loky cannot take back what it has queued, but a worker skips a task that is not there.
-        if (
-            (mailbox := self._lent[future]) in self._mailboxes
-            and mailbox
-            and mailbox.owner == os.getpid()
-        ):
-            os.ftruncate(mailbox.descriptor, 0)
-        self._abandoned.append(future)
-
     def close(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        # The garbage collector can call this on loky's own thread, which cannot wait for itself.
-        self._executor.shutdown(threading.current_thread() is self._thread, kill_workers=True)
-        while self._mailboxes:
-            os.close(self._mailboxes.pop().descriptor)
-
-    def _lend(self, task: bytes | None) -> Future[Any]:
-        mailbox, lent = None, set(self._lent.values())
-        if self._has_mailboxes:
-            mailbox = next((mailbox for mailbox in self._mailboxes if mailbox not in lent), None)
-            if mailbox is None and (mailbox := shared_memory.new_mailbox()) is not None:
-                self._mailboxes.append(mailbox)
-        sent = task and shared_memory.send(mailbox, [memoryview(task)])
-        future = Future[Any]()
-        self._executor.submit(worker_main.run, sent, mailbox).add_done_callback(
-            partial(_collect, future, mailbox)
-        )
-        self._lent[future] = mailbox
-        return future
-
-    def _reclaim(self) -> bool:
-        """Free the mailboxes of the abandoned tasks that have ended, and say whether any had."""
-        ended = [future for future in self._abandoned if future.done()]
-        for future in ended:
-            self._abandoned.remove(future)
-            del self._lent[future]
-        return bool(ended)
+        if os.getpid() == self._pid:
+            _end(self._workers)
+            super().close()
+            self._workers.clear()
 
 
 class WorkerTraceback(Exception):
     """Where in a worker process an error was raised."""
 
 
-def _collect(future: Future[Any], mailbox: shared_memory.Mailbox | None, done: Future[Any]) -> None:
-    """Copy a result out of its mailbox. It runs on loky's thread, to spare the loop."""
-    if (error := done.exception()) is None:
-        sent, trace = done.result()
-        try:
-            return future.set_result((shared_memory.receive(mailbox, sent), trace))
-        except Exception as failure:
-            error = failure.with_traceback(None)  # Its frames would keep the pool's pipes open.
-    future.set_exception(error)
+class _Worker:
+    """The parent's side of one process. Dropping it closes its descriptors."""
+
+    process: Any = None
+
+    def start(self, make: Callable[..., Any]) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        _CONNECTIONS.add(self._connection)
+        with theirs:
+            self._mailbox = shared_memory.Mailbox()
+            self.process = make(args=(theirs, self._mailbox.address))
+            self.process.start()
+
+    def serve(self, job: bytes | None, ready: SimpleQueue[Any], serve: Callable[..., None]) -> None:
+        """Wait for the process to be ready, and then relay tasks to it until the pool ends."""
+        with self._connection, self._mailbox:
+            try:
+                self._ask(job or b"")
+                ready.put(None)
+            except Died as error:
+                ready.put(error.with_traceback(None))
+            serve(self._run)
+
+    def _run(self, task: Any) -> tuple[list[Any], str | None]:
+        sent, trace = self._ask(pickle.dumps(task))
+        return self._mailbox.receive(sent), trace
+
+    def _ask(self, message: bytes) -> Any:
+        with suppress(EOFError, OSError):
+            self._connection.send_bytes(message)
+            return self._connection.recv()
+        with suppress(OSError):
+            self.process.join(_REAPING_SECONDS)
+        code = self.process.exitcode
+        names = {-int(each): each.name for each in signal.Signals}
+        raise Died(f"{names.get(code, 'EXIT')}({code})")
+
+
+def _end(workers: list[_Worker]) -> None:
+    """Kill the processes with all that they started, whatever state they are in."""
+    started = [w.process for w in list(workers) if w.process is not None and w.process.pid]
+    for process in started:
+        if process.exitcode is None:
+            descendants = []
+            with suppress(psutil.Error, OSError):  # It may be out of descriptors.
+                descendants = psutil.Process(process.pid).children(recursive=True)
+            with suppress(OSError):
+                os.kill(process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            for descendant in descendants:
+                with suppress(psutil.Error, OSError):
+                    descendant.kill()
+    for process in started:
+        with suppress(OSError):
+            process.join(_REAPING_SECONDS)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Put off Ctrl-C. It would be swallowed in a fork's hooks, or leave a process with no owner."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    # A new interpreter inherits the mask, and so lives to ignore the signal.
+    block = getattr(signal, "pthread_sigmask", None)
+    before = block and block(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        if block:
+            block(signal.SIG_SETMASK, before)
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 def _pickled(function: Callable[[Any], Any], reducer: pickling.Reducer) -> bytes:
@@ -160,8 +199,3 @@ def _pickled(function: Callable[[Any], Any], reducer: pickling.Reducer) -> bytes
             f"The dataset or the batchify_fn cannot be sent to a worker process ({error}). "
             "Open such things inside __getitem__, or use thread_pool=True."
         ) from error
-
-
-def _close_all() -> None:
-    for pool in list(_POOLS):
-        pool.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import math
 import os
 import pickle
 import signal
@@ -12,69 +11,85 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import loky
+import psutil
 
 from ndbatch.workers import pickling, shared_memory
 
 _WATCH_SECONDS = 0.2
 _PR_SET_PDEATHSIG = 1
-# The function that this worker runs, or what went wrong in loading that.
-_function: Any = None
+
+
+class Inherited(NamedTuple):
+    """What a forked worker has from its parent."""
+
+    function: Callable[[Any], Any]
+    #: Descriptors whose locks must stay the parent's alone.
+    locked: list[int]
+    #: The parent's ends of connections.
+    connections: Iterable[Any]
 
 
 @dataclass(frozen=True)
 class Start:
-    """What a worker starts with. Calling it prepares the worker."""
+    """What a worker starts with. Calling it runs the worker."""
 
-    #: The function, or its pickle.
-    job: Any
     parent: int
     #: Whether the thread that starts the worker lasts as long as the parent.
     lasting: bool
-    #: Inherited descriptors whose locks must stay the parent's alone.
-    locked: list[int]
     torch_dtype: str | None
 
-    def __call__(self) -> None:
-        global _function
+    def __call__(
+        self, inherited: Inherited | None, connection: Any, mailbox: shared_memory.Address | None
+    ) -> None:
+        self._detach(inherited)
+        with suppress(EOFError, OSError):  # The parent has hung up.
+            function = self._adopted(connection.recv_bytes() or (inherited and inherited.function))
+            connection.send(None)
+            while True:
+                connection.send(_run(function, connection.recv_bytes(), mailbox))
+        os._exit(0)
+
+    def _detach(self, inherited: Inherited | None) -> None:
+        """Leave to the parent what is the parent's, and see to it that this ends when that does."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Its handler might save a checkpoint.
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         if self.lasting and sys.platform == "linux":  # This needs no GIL, but watches a thread.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        threading.Thread(target=_watch, args=(self.parent,), daemon=True).start()
-        for descriptor in self.locked:
+        threading.Thread(target=_watch, args=(self.parent, os.getppid()), daemon=True).start()
+        for connection in list(inherited.connections) if inherited else ():
+            connection.close()
+        for descriptor in inherited.locked if inherited else ():
             with suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb") as file:
                 os.dup2(file.fileno(), descriptor)
-        # loky restarts a worker that has grown, and counts the pages of a memory map as growth.
-        loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
+
+    def _adopted(self, job: Any) -> Any:
+        """Return the function to run, or what went wrong in loading it."""
         try:
-            _function = pickling.adopt(self.job)
+            function = pickling.adopt(job)
         except Exception as error:
-            _function = error
+            function = error
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)  # Its OpenMP threads do not survive a fork.
             torch.set_default_dtype(getattr(torch, self.torch_dtype or "float32"))
         gc.freeze()  # A collection would copy every inherited page that holds an object.
+        return function
 
 
-def run(
-    sent: list[Any] | None, mailbox: shared_memory.Mailbox | None
+def _run(
+    function: Any, task: bytes, mailbox: shared_memory.Address | None
 ) -> tuple[list[Any], str | None]:
-    """Run a task, and return its outcome with any traceback. `None` only tries the mailbox."""
+    """Run a task, and return its outcome with any traceback."""
     try:
-        if isinstance(_function, Exception):
-            raise _function
-        if sent is None:
-            return shared_memory.send(
-                None, pickling.dump_result(shared_memory.reachable(mailbox))
-            ), None
-        # This fails at once for a task that was abandoned.
-        task = pickle.loads(shared_memory.receive(mailbox, sent)[0])
-        return shared_memory.send(mailbox, _dumped(_function(task))), None
+        if isinstance(function, Exception):
+            raise function
+        return shared_memory.send(mailbox, _dumped(function(pickle.loads(task)))), None
     except BaseException as error:
         trace = "".join(traceback.format_exception(error))
         return shared_memory.send(mailbox, pickling.dump_error(error)), f'\n"""\n{trace}"""'
@@ -83,8 +98,17 @@ def run(
             sys.stdout.flush()  # A worker is ended by SIGKILL.
 
 
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
+def _watch(parent: int, first_ppid: int) -> None:
+    """End this process after its parent. On Windows `getppid` never changes, so psutil is asked."""
+    watched = None
+    while os.getppid() == first_ppid:
+        try:
+            watched = watched or psutil.Process(parent)
+            if not watched.is_running() or watched.status() == psutil.STATUS_ZOMBIE:
+                break
+        except (psutil.Error, OSError):  # A sandbox may hide a process that is alive.
+            if not psutil.pid_exists(parent):
+                break
         time.sleep(_WATCH_SECONDS)
     os._exit(1)
 

@@ -64,6 +64,7 @@ def test_a_table_is_read_by_row_in_its_common_dtype(library):
     same(view(TABLES[library](COLUMNS)).windows(2)[["small", "x"]][1], expected[1:, [1, 0]])
     reordered = TABLES[library]({name: COLUMNS[name] for name in ("flag", "x", "small")})
     same(concat([table, reordered]).read(), [*expected, *expected])
+    same(concat([table, TABLES[library](COLUMNS)], join="inner").read(), [*expected, *expected])
 
 
 @pytest.mark.parametrize("library", TABLES)
@@ -103,9 +104,11 @@ def test_categories_arrays_and_times_come_as_numpy_has_them():
         pyarrow.chunked_array(
             [pyarrow.array(part).dictionary_encode() for part in (names[:2], names[2:])]
         ),
+        pyarrow.array(names).dictionary_encode(null_encoding="encode"),
         polars.Series(names, dtype=polars.Categorical),
         polars.Series(names, dtype=polars.Enum(["c", "b", "a"])),
     ):
+        assert whole(column)[1] == -1
         assert [[*view(column).categories, None][code] for code in whole(column)] == names
     fixed = pyarrow.FixedSizeListArray.from_arrays
     tensor = pyarrow.FixedShapeTensorArray.from_numpy_ndarray(x)
@@ -114,6 +117,20 @@ def test_categories_arrays_and_times_come_as_numpy_has_them():
     day = datetime.date(2020, 1, 2)
     for column in (pyarrow.array([day, None]), polars.Series([day, None])):
         assert whole(column).tolist() == [day, None]
+
+
+def test_rows_that_hugging_face_has_dropped_have_no_gaps():
+    dataset = hugging_face({"n": [1, None, 3], "ids": [[1], None, [2]]}).select([0, 2])
+    assert [whole(dataset[name]).tolist() for name in ("n", "ids")] == [[1, 3], [[1], [2]]]
+
+
+def test_arrow_chunks_that_share_a_dictionary_do_not_swell():
+    pyarrow = pytest.importorskip("pyarrow")
+    names = pyarrow.array([f"n{number}" for number in range(20_000)]).dictionary_encode()
+    chunks = pyarrow.chunked_array([names[low : low + 100] for low in range(0, 20_000, 100)])
+    with traced_peak() as peak:
+        same(whole(chunks), np.arange(20_000))
+    assert peak[0] < 10e6
 
 
 def test_a_hugging_face_dataset_is_read_where_it_lies(tmp_path):

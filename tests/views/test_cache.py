@@ -103,6 +103,9 @@ def test_the_sources_of_a_virtual_dataset_count_as_its_files(source, folder, tmp
     layout = h5py.VirtualLayout(X.shape, X.dtype)
     layout[:] = h5py.VirtualSource("x.h5", "x", X.shape)
     with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("inner", layout)
+        layout = h5py.VirtualLayout(X.shape, X.dtype)
+        layout[:] = h5py.VirtualSource(".", "inner", X.shape)
         file.create_virtual_dataset("x", layout)
     for values in (X, -X):
         write(source, values)
@@ -116,6 +119,17 @@ def test_what_cannot_be_watched_needs_a_key(source, folder):
                 view(value).cache(folder)
     for key, values, expected in [("a", X, X), ("a", -X, X), ("b", -X, -X), ("a", X[:9], X[:9])]:
         same(view(values).cache(folder, key=key).read(), expected)
+
+
+def test_one_key_keeps_apart_what_can_be_told_apart(folder, tmp_path):
+    zarr, pandas = pytest.importorskip("zarr"), pytest.importorskip("pandas")
+    np.save(tmp_path / "x.npy", X[:8])
+    mapped, frame = np.load(tmp_path / "x.npy", mmap_mode="r"), pandas.DataFrame(X[:4, :2])
+    for name, rows in (("a", X[:4]), ("b", X[4:8])):
+        zarr.save(str(tmp_path / name), rows)
+    stores = [zarr.open(str(tmp_path / name), mode="r") for name in "ab"]
+    for value in (mapped[:4], mapped[4:], *stores, frame, frame[[1, 0]], frame[0], frame[1]):
+        same(view(value).cache(folder, key="v1").read(), np.asarray(value))
 
 
 @pytest.mark.parametrize("key", ["x", "m"])

@@ -104,7 +104,10 @@ def test_h5ad_10x_and_zarr_are_joined_by_name(tmp_path):
     files[0].write_h5ad(tmp_path / "a.h5ad")
     for number in (3, 4):
         files[number].write_zarr(tmp_path / f"{number}.zarr")
-    stores = [zarr.open(str(tmp_path / f"{number}.zarr"), mode="r")["X"] for number in (3, 4)]
+    stores = [
+        zarr.open(str(tmp_path / "3.zarr/X"), mode="r"),
+        zarr.open(str(tmp_path / "4.zarr"))["X"],
+    ]
     inputs = [
         open_hdf5(tmp_path / "a.h5ad", "X"),
         write_10x(tmp_path / "3.h5", files[1]),
@@ -126,6 +129,32 @@ def test_a_lazy_anndata_gives_sparse_rows(tmp_path):
         for batch in NDArrayIter(lazy, None, 16, True):
             assert scipy.sparse.issparse(batch.data[0])
             same(batch.data[0], data.X[batch.index].toarray())
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_columns_in_a_zarr_store_are_labels(tmp_path, lazy):
+    zarr, data = pytest.importorskip("zarr"), cells(0, GENES[:5], rows=3)
+    data.obs = data.obs.assign(n=pd.array([4, None, 5], "Int64"), name=["p", "q", "r"])
+    data.write_zarr(tmp_path / "a.zarr"), data.write_h5ad(tmp_path / "a.h5ad")
+    obs = zarr.open(str(tmp_path / "a.zarr"), mode="r")["obs"]
+    if lazy:
+        pytest.importorskip("dask")
+        obs = anndata.experimental.read_lazy(tmp_path / "a.zarr").obs
+    kind = view(obs["cell_type"])
+    assert [kind.categories[code] for code in kind.read()] == [*data.obs["cell_type"]]
+    assert view(obs["n"]).fillna(0).read().tolist() == [4, 0, 5]
+    names = concat([obs["name"], open_hdf5(tmp_path / "a.h5ad", "obs/name")])
+    assert names.read().tolist() == [*"pqrpqr"]
+    assert view(obs["name"]).fillna("?").encode().read().tolist() == [0, 1, 2]
+    assert view(obs["name"]).astype(bytes)[0] == b"p"
+
+
+def test_a_piece_without_names_does_not_hide_that_the_others_disagree(tmp_path):
+    pattern, plain = two_files(tmp_path, "ab", "ba"), scipy.sparse.csr_matrix([[7, 8]])
+    one, other = (open_hdf5(tmp_path / f"{number}.h5ad", "X") for number in (0, 1))
+    with pytest.raises(ValueError, match=r"input 2 .* has no names"):
+        concat([one, other, plain])
+    same(concat([open_hdf5(pattern, "X"), plain]).read(), [[1, 2], [12, 11], [7, 8]])
 
 
 def two_files(folder, first, second, dense=False):

@@ -142,6 +142,12 @@ def test_encode_gives_codes_into_the_sorted_values_or_a_list(values, names):
     assert NDArrayIter(again).categories == {"data": ["other", *names[::-1]]}
 
 
+def test_dates_are_filled_and_narrow_floats_are_found_in_a_list():
+    days = view(np.array(["2020-01-02", "NaT"], "M8[D]"))
+    assert days.fillna(np.datetime64("1970-01-01"))[1] == np.datetime64("1970-01-01")
+    assert view(np.float32([0.1, 0.2])).encode([0.2, 0.1]).read().tolist() == [1, 0]
+
+
 def test_astype_bytes_gives_stored_text_of_any_kind_as_it_is(stored):
     texts = [b"\xff\0a", "é".encode(), b""]
     for each in (np.array(texts), stored(np.array(texts)), view(stored(np.array(texts))).read()):

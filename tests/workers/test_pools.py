@@ -225,9 +225,6 @@ def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
     code = """
         import threading
         def held():
-            for thread in threading.enumerate():  # A closed pool's ends by itself, a moment later.
-                if thread.name == "QueueFeederThread" and not workers():
-                    thread.join(30)
             descriptors = psutil.Process().num_fds()
             return len(workers()), descriptors, threading.active_count(), os.listdir("/dev/shm")
         dataset = ArrayDataset(range(5000)).transform(lambda n: np.full(1000, n))

@@ -4,13 +4,23 @@ h5py decodes under one global lock and pays microseconds for a scattered row, so
 reading the file's bytes directly. `allow_list` says when that is safe.
 """
 
-from ndbatch.sources.hdf5.contents import Entry, contents
-from ndbatch.sources.hdf5.files import HELD_FILES, Files, SeenFile, items_in, seen_files, sources_in
+from ndbatch.sources.hdf5.contents import FOLDED, Entry, contents, storage_of
+from ndbatch.sources.hdf5.files import (
+    HELD_FILES,
+    Files,
+    SeenFile,
+    items_in,
+    open_file,
+    seen_files,
+    sources_in,
+)
 from ndbatch.sources.hdf5.open import open_item, recognises
 from ndbatch.sources.hdf5.outlines import columns_of, files_of, origin_of, outline_of
-from ndbatch.sources.hdf5.worker_files import ready_for_fork, reduce
+from ndbatch.sources.hdf5.stand_ins import stand_in
+from ndbatch.sources.hdf5.worker_files import ready_for_fork, reduce, unpicklable
 
 __all__ = [
+    "FOLDED",
     "HELD_FILES",
     "Entry",
     "Files",
@@ -19,6 +29,7 @@ __all__ = [
     "contents",
     "files_of",
     "items_in",
+    "open_file",
     "open_item",
     "origin_of",
     "outline_of",
@@ -27,4 +38,7 @@ __all__ = [
     "reduce",
     "seen_files",
     "sources_in",
+    "stand_in",
+    "storage_of",
+    "unpicklable",
 ]

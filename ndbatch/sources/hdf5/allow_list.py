@@ -67,9 +67,8 @@ def plain_chunks(dataset: Any) -> None:
     require(dataset.ndim <= 15, "it has too many axes")  # Merging chunks needs twice as many.
 
 
-def chunk_listing(handle: Handle) -> None:
+def chunk_listing(dataset: Any) -> None:
     """Check that libhdf5's list of the dataset's chunks can be had, and believed."""
-    dataset = handle.dataset
     require(hasattr(dataset.id, "chunk_iter"), "this HDF5 library cannot list chunks quickly")
     # With libver="latest" such a dataset's chunks are listed under the wrong coordinates.
     unlimited = [axis for axis, most in enumerate(dataset.maxshape) if most is None]

@@ -39,14 +39,19 @@ class ChunkIndex:
         return self.offsets[key].ravel(), sizes, self.masks[key].ravel()
 
 
+def require_listable(handle: Handle) -> None:
+    """Check that an index of the dataset's chunks can be had, and is worth its memory."""
+    allow_list.chunk_listing(dataset := handle.dataset)
+    allow_list.require(dataset.id.get_num_chunks(), "it has never been written")
+    counts = grid(dataset.shape, dataset.chunks)
+    allow_list.require(mostly_written(dataset, counts), "most of it was never written")
+
+
 def locate_chunks(handle: Handle, decoder: Decoder, axis: int) -> ChunkIndex:
-    """List the dataset's chunks, marking those that cannot be read from the file as they are."""
-    allow_list.chunk_listing(handle)
+    """List the chunks of a listable dataset, marking those that cannot be read as they are."""
     dataset = handle.dataset
     shape, chunk = np.array(dataset.shape), np.array(dataset.chunks)
-    counts, written = grid(dataset.shape, dataset.chunks), dataset.id.get_num_chunks()
-    allow_list.require(written, "it has never been written")
-    allow_list.require(mostly_written(dataset, counts), "most of it was never written")
+    counts = grid(dataset.shape, dataset.chunks)
     # Chunks that were never written stay with h5py too, which knows the rules for fill values.
     tables = np.full(counts, ASK_H5PY, np.int64), np.zeros(counts, "u4"), np.zeros(counts, "u4")
     first = dataset.id.chunk_iter(lambda info: info)  # Returning something ends the iteration.

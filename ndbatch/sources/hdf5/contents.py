@@ -1,61 +1,169 @@
-"""What a file holds, for `ndbatch inspect`."""
+"""What a file holds, for `ndbatch inspect`. It reads metadata, and builds no index."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ndbatch.sources.hdf5 import encodings
-from ndbatch.sources.hdf5.files import find, open_file
+from ndbatch.sources.hdf5.files import find
 from ndbatch.sources.hdf5.filters import filters_of
 from ndbatch.sources.hdf5.variable_length import values_dtype
+from ndbatch.sources.packing import ATTRIBUTES
+from ndbatch.text import as_text
+
+#: Fewer alike things than this are listed one by one.
+FOLDED = 4
+_SHOWN_NAMES = 12
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class Entry:
-    """A dataset, or a group that is one input."""
+    """A dataset, or a group that is one input, and any others that are like it."""
 
-    key: str
-    #: What to pass to an iterator. It is open until the next entry is asked for.
-    value: Any
-    #: A line for each dataset in it: shape, type, chunks and filters.
-    storage: list[str]
+    #: The names that lead to it.
+    names: tuple[str | bytes, ...]
+    #: It is equal for two that differ only in their rows and in how those are chunked.
+    likeness: Any
+    #: The rows of it, and of each of the others.
+    rows: list[int]
+    #: The names, with a glob for each that differs among them.
+    pattern: list[str] = field(init=False)
 
+    def __post_init__(self) -> None:
+        self.pattern = list(map(as_text, self.names))
 
-def contents(path: str, key: str = "/") -> Iterator[Entry]:
-    """Yield every input at or under `key`."""
-    with open_file(path) as file:
-        seen: set[Any] = set()
-        waiting = [("/" + key.strip("/"), find(file, key))]
-        while waiting:
-            key, item = waiting.pop()
-            if isinstance(item, h5py.Dataset):
-                yield Entry(key, item, [_storage(item)])
-            elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
-                seen.add(item)
-                members = [(name, encodings.member(item, name)) for name in sorted(item, key=str)]
-                if (
-                    encodings.is_matrix(item)
-                    or encodings.categorical(item)
-                    or encodings.nullable(item)
-                ):
-                    own = [(name, each) for name, each in members if name in encodings.MEMBERS]
-                    lines = [f"{n}: {_storage(p)}" for n, p in own if isinstance(p, h5py.Dataset)]
-                    yield Entry(key, item, lines)
-                    members = [member for member in members if member[0] not in encodings.MEMBERS]
-                waiting += [(f"{key.rstrip('/')}/{name}", each) for name, each in members[::-1]]
+    @property
+    def key(self) -> str:
+        """Its key or, if there are others, a glob of theirs."""
+        return "/" + "/".join(self.pattern)
+
+    def item(self, file: Any) -> Any:
+        """Return the dataset or the group, or raise KeyError for a link that leads nowhere."""
+        item = file
+        for name in self.names:
+            if (member := encodings.member(item, name)) is None:
+                raise KeyError(f"it{encodings.dead_link(item, name)}.")
+            item = member
+        return item
 
 
-def _storage(dataset: Any) -> str:
+def contents(file: Any, key: str = "/") -> list[Entry]:
+    """Return every input at or under `key`, with like ones folded into one entry."""
+    entries, seen = [], set[Any]()
+    waiting = [(tuple[Any, ...](filter(None, key.split("/"))), find(file, key))]
+    while waiting:
+        names, item = waiting.pop()
+        if item is None or isinstance(item, h5py.Dataset):
+            entries.append(_entry(names, item))
+        elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
+            seen.add(item)
+            members = sorted(item, key=lambda name: encodings.natural(as_text(name)))
+            if _is_input(item):
+                entries.append(_entry(names, item))
+                members = [name for name in members if name not in encodings.MEMBERS]
+            for name in members[::-1]:
+                member = encodings.member(item, name)
+                if member is not None or isinstance(encodings.link(item, name), h5py.ExternalLink):
+                    waiting.append(((*names, name), member))
+    for depth in reversed(range(max((len(entry.names) for entry in entries), default=0))):
+        entries = _folded(entries, depth)
+    return entries
+
+
+def storage_of(item: Any) -> Iterator[str]:
+    """Yield a line for each dataset of an input, and for what its values stand for."""
+    for name, dataset in _datasets(item):
+        chunks = f"chunks {dataset.chunks}" if dataset.chunks else "no chunks"
+        words = f"{dataset.shape} {_type(dataset)}, {chunks}, {_filters(dataset)}"
+        yield f"{name}: {words}" if name else words
+    if packing := _packing(item):
+        yield f"packing: {packing}"
+    categorical = encodings.categorical(item)
+    names = (
+        encodings.old_categories(item)
+        if isinstance(item, h5py.Dataset)
+        else categorical and categorical[1]
+    )
+    if isinstance(names, h5py.Dataset) and names.ndim == 1 and names.dtype.itemsize < 2**16:
+        shown = [as_text(name) for name in names[:_SHOWN_NAMES].tolist()]
+        more = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
+        yield f"categories: {[n[:60] if isinstance(n, str) else n for n in shown]}{more}"
+
+
+def _is_input(group: Any) -> bool:
+    return bool(
+        encodings.is_matrix(group) or encodings.categorical(group) or encodings.nullable(group)
+    )
+
+
+def _datasets(item: Any) -> list[tuple[str, Any]]:
+    if isinstance(item, h5py.Dataset):
+        return [("", item)]
+    members = ((name, encodings.member(item, name)) for name in sorted(encodings.MEMBERS))
+    return [(name, each) for name, each in members if isinstance(each, h5py.Dataset)]
+
+
+def _entry(names: tuple[Any, ...], item: Any) -> Entry:
+    datasets = dict([] if item is None else _datasets(item))
+    likeness = [
+        (name, _type(d), (d.shape or ())[1:], d.shape == (), bool(d.chunks), _filters(d))
+        for name, d in datasets.items()
+    ]
+    # What is in other files may be missing, and that has to be said of each.
+    alone = item is None or any(d.is_virtual or d.external for d in datasets.values())
+    counted = next((datasets[n] for n in ("", "indptr", "codes", "values") if n in datasets), None)
+    rows = counted.shape[0] - ("indptr" in datasets) if counted is not None and counted.shape else 0
+    return Entry(names, object() if alone else tuple(likeness), [rows])
+
+
+def _folded(entries: list[Entry], depth: int) -> list[Entry]:
+    """Fold like groups at this depth. Inputs are alike if their names differ only in digits."""
+    nodes: dict[Any, list[Entry]] = {}
+    for entry in entries:
+        nodes.setdefault(entry.names[: depth + 1], []).append(entry)
+    alike: dict[Any, list[list[Entry]]] = {}
+    for names, own in nodes.items():
+        stem = re.sub(r"\d+", "", as_text(names[-1])) if own[0].names == names and names else None
+        inside = tuple((tuple(entry.pattern[depth + 1 :]), entry.likeness) for entry in own)
+        alike.setdefault((names[:depth], len(names) > depth, stem, inside), []).append(own)
+    dropped = set()
+    for first, *others in (group for group in alike.values() if len(group) >= FOLDED):
+        names = tuple(own[0].pattern[depth] for own in (first, *others))
+        start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
+        for entry, *rest in zip(first, *others, strict=True):
+            entry.pattern[depth] = f"{start}*"
+            entry.rows += [rows for other in rest for rows in other.rows]
+            dropped.update(rest)
+    return [entry for entry in entries if entry not in dropped]
+
+
+def _type(dataset: Any) -> str:
     try:
-        kind = "string" if h5py.check_string_dtype(dataset.dtype) else str(dataset.dtype)
         if (values := values_dtype(dataset)) is not None:
-            kind = f"variable-length {values}"
+            return f"variable-length {values}"
+        return "string" if h5py.check_string_dtype(dataset.dtype) else str(dataset.dtype)
     except (TypeError, ValueError):
-        kind = "of a type that numpy lacks"
-    chunks = f"chunks {dataset.chunks}" if dataset.chunks else "no chunks"
-    filters = " + ".join(entry.name for entry in filters_of(dataset)) or "no filters"
-    return f"{dataset.shape} {kind}, {chunks}, {filters}"
+        return "of a type that numpy lacks"
+
+
+def _filters(dataset: Any) -> str:
+    return " + ".join(entry.name for entry in filters_of(dataset)) or "no filters"
+
+
+def _packing(item: Any) -> str:
+    found = []
+    for name in ATTRIBUTES:
+        if isinstance(item, h5py.Dataset) and name in item.attrs:
+            try:
+                values = np.ravel(item.attrs[name])[:4]
+                found.append(f"{name}={', '.join(map(str, values)):.60}")
+            except (OSError, TypeError):
+                found.append(f"{name} that cannot be read")
+    return "; ".join(found)

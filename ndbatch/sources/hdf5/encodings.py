@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any
 
 import h5py
+import numpy as np
 
 _MATRIX = ("data", "indices", "indptr")
 #: The members of a group that belong to its matrix, categorical or nullable column.
@@ -29,11 +31,10 @@ def categorical(item: Any) -> tuple[Any, Any] | None:
     """Return the datasets of a categorical's codes and names, if `item` is one."""
     if not isinstance(item, h5py.Group) or _text(item, "encoding-type") != "categorical":
         return None
-    if "codes" not in item or "categories" not in item:
-        return None
-    names = item["categories"]
+    codes, names = member(item, "codes"), member(item, "categories")
     # pandas' newer strings are written as a group of values and a mask.
-    return item["codes"], names["values"] if isinstance(names, h5py.Group) else names
+    found = codes, member(names, "values") if isinstance(names, h5py.Group) else names
+    return found if all(isinstance(each, h5py.Dataset) and each.shape for each in found) else None
 
 
 def nullable(item: Any) -> tuple[Any, Any] | None:
@@ -63,6 +64,35 @@ def member(group: Any, key: str | bytes) -> Any:
         return None
 
 
+def link(group: Any, key: str | bytes) -> Any:
+    """Return the link `key` of a group, whether it leads anywhere or not, or None."""
+    with suppress(AttributeError, KeyError, OSError, RuntimeError, UnicodeError):
+        return group.get(key, getlink=True)
+    return None
+
+
+def dead_link(group: Any, key: str | bytes) -> str:
+    """Say, as the rest of a sentence, where a link leads that `member` cannot follow."""
+    if isinstance(found := link(group, key), h5py.ExternalLink):
+        return (
+            f" is a link to {found.path!r} in the file {found.filename!r}, which is missing or "
+            "cannot be opened. Put that file beside this one"
+        )
+    return (
+        f" is a link to {found.path!r}, which leads nowhere"
+        if isinstance(found, h5py.SoftLink)
+        else ""
+    )
+
+
+def natural(name: str) -> tuple[list[Any], str]:
+    """Return the key that sorts "2" before "10"."""
+    words = re.split("([0-9]+)", name)
+    return [
+        (len(w := word.lstrip("0")), w) if n % 2 else word for n, word in enumerate(words)
+    ], name
+
+
 def is_matrix(item: Any) -> bool:
     """Say whether `item` is a group with the three datasets of a compressed sparse matrix."""
     return isinstance(item, h5py.Group) and all(
@@ -76,7 +106,7 @@ def matrix_shape(title: str, group: Any) -> tuple[int, ...]:
         kind = _text(group, "encoding-type") or _text(group, "h5sparse_format")
         shape = group.attrs.get("shape", group.attrs.get("h5sparse_shape"))
         if kind in ("csr_matrix", "csr") and shape is not None:
-            return tuple(map(int, shape))
+            return _shape(title, group, shape)
         if kind in ("csc_matrix", "csc"):
             raise ValueError(
                 f"{title}, {name(group)}, is CSC, so every row is spread over the whole file. "
@@ -84,11 +114,26 @@ def matrix_shape(title: str, group: Any) -> tuple[int, ...]:
             )
         if not kind and isinstance(group.get("shape"), h5py.Dataset):
             # 10x stores genes by cells as CSC, which is cells by genes as CSR.
-            return tuple(map(int, group["shape"][()][::-1]))
+            stored = group["shape"]
+            return _shape(title, group, stored[()] if stored.shape == (2,) else stored)[::-1]
+    for key in MEMBERS:
+        if member(group, key) is None and (fault := dead_link(group, key)):
+            raise ValueError(f"{key!r} of {title}, {name(group)},{fault}.")
     raise TypeError(
         f"{title} is the {name(group)}, which is not an AnnData CSR matrix or column, or a "
         f"10x matrix. Pass one of its members: {members(group)}."
     )
+
+
+def _shape(title: str, group: Any, stored: Any) -> tuple[int, ...]:
+    numbers = np.asarray(stored) if not isinstance(stored, h5py.Dataset) else np.empty(0)
+    sound = numbers.ndim == 1 and len(numbers) and numbers.dtype.kind in "iuf"
+    if not (sound and all(0 <= n < 2**62 and n == int(n) for n in numbers.tolist())):
+        raise ValueError(
+            f"{title}, {name(group)}, is not a valid CSR matrix: its shape is {stored!r:.80}, and "
+            "not two counts. Write the file again."
+        )
+    return tuple(map(int, numbers.tolist()))
 
 
 def _text(item: Any, attribute: str) -> str | None:

@@ -17,6 +17,7 @@ from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.handle import Handle, absolute, changed, reopening, stamp
 from ndbatch.sources.hdf5.open import open_item
 from ndbatch.sources.protocol import Source
+from ndbatch.text import printable
 
 #: An iterator holds this many of an input's files open, and opens the others for each read.
 HELD_FILES = 16
@@ -82,7 +83,9 @@ def sources_in(
                     on_error.callback(file.close)
                 else:
                     hold = now.enter_context(reopening(file))
-                sources += [open_item(title, file[name], layout, hold) for name in _keys(file, key)]
+                sources += [
+                    open_item(title, find(file, name), layout, hold) for name in _keys(file, key)
+                ]
         yield sources
         on_error.pop_all()
 
@@ -92,7 +95,9 @@ def open_file(path: str) -> Any:
     try:
         return h5py.File(path, "r")
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else " ".join(str(error).split())
+        reason = (
+            os.strerror(error.errno) if error.errno else printable(" ".join(str(error).split()))
+        )
         with suppress(OSError):
             if os.path.isfile(path) and not error.errno and not h5py.is_hdf5(path):
                 reason = "It is not an HDF5 file"
@@ -108,6 +113,8 @@ def find(file: Any, key: str) -> Any:
     group = file
     for step in filter(None, key.split("/")):
         item = encodings.member(group, step) if isinstance(group, h5py.Group) else None
+        if item is None and isinstance(encodings.link(group, step), h5py.ExternalLink):
+            raise KeyError(f"{step!r} in {file.filename!r}{encodings.dead_link(group, step)}.")
         if item is None:
             group = group if isinstance(group, h5py.Group) else group.parent
             raise KeyError(
@@ -132,14 +139,16 @@ def _keys(file: Any, key: str | tuple[str, ...]) -> list[str]:
             f"{file.filename!r} has no key that matches {key!r}. The keys in {start or '/'!r} are "
             f"{encodings.members(find(file, start))}."
         )
-    return sorted(found, key=_natural)
+    return sorted(found, key=encodings.natural)
 
 
 def _matches(file: Any, path: str, pattern: str) -> list[str]:
     if not isinstance(group := encodings.member(file, path or "/"), h5py.Group):
+        if group is None:
+            find(file, path)  # A link that leads nowhere may stand for an episode.
         return []
-    if pattern in group or glob.escape(pattern) == pattern:
-        return [pattern] * (pattern in group)
+    if (named := encodings.link(group, pattern) is not None) or glob.escape(pattern) == pattern:
+        return [pattern] * named
     return [name for name in group if isinstance(name, str) and fnmatch.fnmatchcase(name, pattern)]
 
 
@@ -149,7 +158,7 @@ def _paths(given: Any) -> list[str]:
         if os.path.exists(pattern) or glob.escape(pattern) == pattern:
             paths = [pattern]
         else:
-            paths = sorted(glob.glob(pattern, recursive=True), key=_natural)
+            paths = sorted(glob.glob(pattern, recursive=True), key=encodings.natural)
     elif isinstance(given, Iterable) and not isinstance(given, h5py.HLObject | set | frozenset):
         paths = [os.path.expanduser(os.fsdecode(path)) for path in given]
     else:
@@ -157,8 +166,3 @@ def _paths(given: Any) -> list[str]:
     if not paths:
         raise FileNotFoundError(f"open_hdf5() found no file in {given!r}. Check the path or glob.")
     return list(map(absolute, paths))
-
-
-def _natural(path: str) -> tuple[list[Any], str]:
-    words = re.split("([0-9]+)", path)
-    return [int(word) if place % 2 else word for place, word in enumerate(words)], path

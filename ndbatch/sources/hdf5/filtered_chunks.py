@@ -12,6 +12,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, rows_first, spelled_out
 from ndbatch.columns import DenseSpec
+from ndbatch.lazy import cached_property
 from ndbatch.sources.hdf5 import bulk, codecs
 from ndbatch.sources.hdf5.chunk_index import ASK_H5PY, ChunkIndex, read_chunks, stored_raw
 from ndbatch.sources.hdf5.filters import Decoder, load_plugins
@@ -46,10 +47,9 @@ class ChunkedDataset(GroupedDataset):
         spec = DenseSpec(rows_first(dataset.shape, axis), dataset.dtype)
         chunk, chunk_bytes = rows_first(dataset.chunks, axis), decoder.chunk_bytes
         self._trailing = chunk[1:]
-        self._tiles = list(tiles(spec.shape[1:], chunk[1:], JOB_BYTES // chunk_bytes))
         self._whole_rows = not axis and chunk[1:] == spec.shape[1:]
         route = f"HDF5 fast path: direct decoding of {decoder.name} chunks"
-        if index is None:
+        if reason:
             route = f"HDF5: {decoder.name} chunks fetched by h5py, because {reason}"
         if index is None or index.offsets.min() == ASK_H5PY:
             load_plugins(dataset)
@@ -97,6 +97,12 @@ class ChunkedDataset(GroupedDataset):
         tables = self._index.offsets, self._index.sizes
         cells = list(map(chunks_holding, crop, self._trailing))
         return request_bands(self._handle, *tables, self.groups.rows, starts, stops, cells)
+
+    @cached_property
+    def _tiles(self) -> list[Tile]:
+        return list(
+            tiles(self.spec.shape[1:], self._trailing, JOB_BYTES // self._decoder.chunk_bytes)
+        )
 
     def _read_tiles(self, rows: RowList, bands: Rows, needed: Iterable[Tile], out: Array) -> None:
         length = self.groups.rows

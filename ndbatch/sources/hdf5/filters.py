@@ -15,6 +15,7 @@ import h5py
 from ndbatch.sources.hdf5 import bulk, codecs
 from ndbatch.sources.hdf5.allow_list import NotAllowed, require
 from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.text import as_text, printable
 
 _GZIP, _SHUFFLE, _FLETCHER32, _LZF, _BLOSC, _ZSTD = 1, 2, 3, 32000, 32001, 32015
 _EXTRA = {_LZF: "lzf", _BLOSC: "blosc", _ZSTD: "zstd"}
@@ -37,7 +38,7 @@ def filters_of(dataset: Any) -> list[Filter]:
     for code, _, values, stored_name in map(
         properties.get_filter, range(properties.get_nfilters())
     ):
-        name = stored_name.decode(errors="replace").partition(";")[0] or f"filter {code}"
+        name = printable(as_text(stored_name).partition(";")[0]) or f"filter {code}"
         filters.append(Filter(code, _NAMES.get(code, name), values))
     return filters
 

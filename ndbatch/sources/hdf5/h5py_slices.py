@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, as_text, picked, rows_first, runs_of, spelled_out
+from ndbatch.arrays import Array, RowList, Rows, picked, rows_first, runs_of, spelled_out
 from ndbatch.columns import DenseSpec, object_bytes
 from ndbatch.sources.hdf5.grouped import STRIDE, GroupedDataset, groups_holding
 from ndbatch.sources.hdf5.handle import Handle
@@ -19,6 +19,7 @@ from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.sources.tiles import Tile, tiles
 from ndbatch.storage import Piece
+from ndbatch.text import as_text
 
 # Reading this much more costs about as much as one more call of h5py.
 _SLICE_BYTES = 2**16
@@ -27,6 +28,8 @@ _OBJECT_GROUP_BYTES = 4 * JOB_BYTES
 
 class SlicedDataset(GroupedDataset):
     """A dataset read in slices, which h5py serves many times as fast as lists of rows."""
+
+    _tiles: list[Tile] | None
 
     def __init__(self, handle: Handle, axis: int, reason: str) -> None:
         dataset = handle.dataset
@@ -62,6 +65,9 @@ class SlicedDataset(GroupedDataset):
         super().__init__(spec, hints, reads=[handle], groups=self.groups, pieces=[piece])
 
     def read_into(self, rows: RowList, out: Array) -> None:
+        if self._tiles is None:  # A row may be far wider than any crop that is read of it.
+            trailing = self.spec.shape[1 : len(self._chunk)]
+            self._tiles = list(tiles(trailing, self._chunk[1:], self._tile_chunks))
         self._read_tiles(rows, self._tiles, out)
 
     def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
@@ -77,7 +83,7 @@ class SlicedDataset(GroupedDataset):
 
     def read_whole(self, groups: Rows, out: Array) -> None:
         length = self.groups.rows
-        with self._handle.opened() as dataset:
+        with self._handle.opened((0, groups[0] * length, (groups[-1] + 1) * length)) as dataset:
             self._verifier.verify(dataset, groups)
             for low, high in runs_of(groups - np.arange(len(groups))):
                 found = dataset[groups[low] * length : (groups[high - 1] + 1) * length]
@@ -92,7 +98,7 @@ class SlicedDataset(GroupedDataset):
 
     def _read_tiles(self, rows: RowList, needed: Iterable[Tile], out: Array) -> None:
         groups, axis, done = groups_holding(rows, self.groups.rows), self._axis, 0
-        with self._handle.opened() as dataset:
+        with self._handle.opened((axis, int(rows[0]), int(rows[-1]))) as dataset:
             self._verifier.verify(dataset, groups_holding(rows, self._chunk[0]))
             # One slice serves each run of neighbouring groups.
             for _, high in runs_of(groups - np.arange(len(groups))):
@@ -114,8 +120,8 @@ class SlicedDataset(GroupedDataset):
     def _divide(self, rows: int, row_bytes: int, trailing: tuple[int, ...]) -> int:
         """Set the groups and the tiles, and return what a group reads of one chunk."""
         size = rows * math.prod(self._chunk[1:]) * (row_bytes // max(1, math.prod(trailing)))
-        self._tile_chunks = most = JOB_BYTES // max(1, size)
-        self._tiles = list(tiles(trailing, self._chunk[1:], most)) if all(trailing) else []
+        self._tile_chunks = JOB_BYTES // max(1, size)
+        self._tiles = None if all(trailing) else []
         self.groups = RowGroups(rows, rows * row_bytes)
         return size
 

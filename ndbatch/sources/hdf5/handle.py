@@ -11,7 +11,10 @@ from typing import Any
 import h5py
 
 from ndbatch.sources.hdf5.encodings import name
+from ndbatch.sources.hdf5.file_sizes import is_cut, size_of_file_object
+from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.storage import DamagedChunk
+from ndbatch.text import printable
 
 #: h5py's re-entrant lock around libhdf5, which is not thread-safe. Some of h5py's low-level calls,
 #: such as `read_direct_chunk`, do not take it themselves.
@@ -50,6 +53,12 @@ class Handle:
         elif self.driver == "stdio" or not self.held_open:
             self._target = absolute(file.filename)
         self._stat = self._stat_now()
+        self._measure = size_of_file_object(file) if self.driver == "fileobj" else None
+        self._size = self._size_of(self._stat)
+        #: The other files that hold its values, if there are any.
+        self.linked: LinkedFiles | None = None
+        if self.read_only and self._stat and self.file_size < file.id.get_filesize():
+            raise self._shrunk(file.id.get_filesize(), self.file_size)
 
     def __str__(self) -> str:
         return self._name
@@ -78,24 +87,31 @@ class Handle:
         now = self._stat_now()
         if not self.dataset.id.valid:
             raise self._closed()
-        if now and self._stat and os.path.samestat(now, self._stat):
-            # libhdf5 itself may shorten a file that it is writing.
-            least = self.file_size if self.read_only else min(1, self.file_size)
-            if now.st_size < least:
-                raise OSError(
-                    f"Cannot read {self}: the file has shrunk from {self.file_size} to "
-                    f"{now.st_size} bytes. Restore it, and do not write to it while it is read."
-                )
-            if self.read_only and stamp(now) != stamp(self._stat):
-                raise OSError(
-                    f"Cannot read {self}: the file has been written to since the iterator was "
-                    "built. Open it again, and build a new iterator."
-                )
+        if (size := self._size_of(now)) is not None and self._size is not None:
+            if size < self._size and (self.read_only or is_cut(self.dataset, size)):
+                raise self._shrunk(self._size, size)
+            self._size = size
+        if (
+            size is not None
+            and self.read_only
+            and now
+            and self._stat
+            and stamp(now) != stamp(self._stat)
+        ):
+            raise OSError(
+                f"Cannot read {self}: the file has been written to since the iterator was "
+                "built. Open it again, and build a new iterator."
+            )
 
     def close(self) -> None:
         """Close the file, unless it is the user's."""
         if self._opened_by_us is not None:
-            self._opened_by_us.close()
+            # `File.close` looks at every h5py object that there is. libhdf5 closes a file by itself
+            # once its last object is released.
+            with H5PY_LOCK:
+                for own in (self.dataset.id, self._opened_by_us.id):
+                    while own.valid:
+                        h5py.h5i.dec_ref(own)
 
     def damaged(self, corner: tuple[int, ...], fault: Exception) -> DamagedChunk:
         """Return the error for a chunk that does not decode."""
@@ -135,8 +151,11 @@ class Handle:
         self.check()
 
     @contextmanager
-    def opened(self) -> Iterator[Any]:
-        """Lend the dataset under h5py's lock, and check the file before and after."""
+    def opened(self, rows: tuple[int, int, int] | None = None) -> Iterator[Any]:
+        """Lend the dataset under h5py's lock, and check its files before and after.
+
+        `rows` are an axis and the first and last place on it that is read, if that is not all.
+        """
         self.check()
         try:
             with H5PY_LOCK, self._dataset() as dataset:
@@ -145,11 +164,15 @@ class Handle:
                         f"it has shrunk to shape {dataset.shape}. Build a new iterator after "
                         "resizing it."
                     )
-                yield dataset
+                try:
+                    yield dataset
+                finally:  # It explains a failed read too.
+                    if self.linked is not None:
+                        self.linked.check(dataset, rows)
         except Exception as error:
             self.check()
             if isinstance(error, OSError | RuntimeError) and str(self) not in str(error):
-                raise OSError(f"Cannot read {self}: {error}") from error
+                raise OSError(f"Cannot read {self}: {printable(error)}") from error
             raise
         self.check()
 
@@ -176,6 +199,19 @@ class Handle:
             return None if self._target is None else os.stat(self._target)
         except OSError:
             return None
+
+    def _size_of(self, now: os.stat_result | None) -> int | None:
+        """Return the file's size, if that can be known."""
+        if self._measure is not None:
+            with H5PY_LOCK:
+                return self._measure()
+        return now.st_size if now and self._stat and os.path.samestat(now, self._stat) else None
+
+    def _shrunk(self, before: int, after: int) -> OSError:
+        return OSError(
+            f"Cannot read {self}: the file has shrunk from {before} to {after} bytes. Restore it, "
+            "and do not write to it while it is read."
+        )
 
     def _closed(self) -> ValueError:
         return ValueError(

@@ -24,6 +24,8 @@ from ndbatch.sources.strided import Reshape, Strided
 from ndbatch.sources.tiles import Tile, row_runs, tiles
 from ndbatch.storage import Piece
 
+_ROUTE = "HDF5 fast path: memory map"
+CHUNKS_ROUTE = f"{_ROUTE} of unfiltered chunks"
 # A map needs no descriptor, so even a file that is not held open keeps its own. But Linux allows a
 # process 65,530 maps, so beyond a quarter of that such a file is mapped for each read.
 _MOST_MAPS = 2**14
@@ -37,7 +39,7 @@ class _Mapped(Source):
         dataset = handle.dataset
         spec = DenseSpec(rows_first(dataset.shape, axis), dataset.dtype)
         # The thread works out the next span's order while the loop's thread gathers.
-        hints = Hints(f"HDF5 fast path: {route}", paged=True, stable=True, threads=1)
+        hints = Hints(route, paged=True, stable=True, threads=1)
         chunk = rows_first(dataset.chunks, axis) if dataset.chunks else ()
         piece = Piece(spec, chunk[0] if chunk else None, sides=chunk[1:])
         super().__init__(spec, hints, reads=[handle], pieces=[piece])
@@ -71,7 +73,7 @@ class MappedDataset(_Mapped, Strided):
 
     def __init__(self, handle: Handle, axis: int, offset: int) -> None:
         self._stored_shape = (*handle.dataset.shape, handle.dataset.dtype.itemsize)
-        super().__init__(handle, axis, "memory map", offset, math.prod(self._stored_shape))
+        super().__init__(handle, axis, _ROUTE, offset, math.prod(self._stored_shape))
         self._axes = contiguous_axes(self._stored_shape, axis)
 
     def array(self) -> Array:
@@ -110,7 +112,7 @@ class MappedChunks(_Mapped):
     def __init__(self, handle: Handle, axis: int, offsets: Rows) -> None:
         dataset, low = handle.dataset, int(offsets.min())
         size = int(offsets.max()) + math.prod(dataset.chunks) * dataset.dtype.itemsize - low
-        super().__init__(handle, axis, "memory map of unfiltered chunks", low, size)
+        super().__init__(handle, axis, CHUNKS_ROUTE, low, size)
         self._chunk = rows_first(dataset.chunks, axis)
         offsets -= low
         self._grid = np.ascontiguousarray(offsets)

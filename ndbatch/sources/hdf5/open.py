@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,23 +10,28 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndbatch.arrays import as_text, index_dtype
+from ndbatch.arrays import index_dtype
 from ndbatch.columns import DenseSpec
-from ndbatch.sources.hdf5 import allow_list, encodings
-from ndbatch.sources.hdf5.chunk_index import locate_chunks
+from ndbatch.sources.hdf5 import allow_list, encodings, sizes
+from ndbatch.sources.hdf5.chunk_index import locate_chunks, require_listable
 from ndbatch.sources.hdf5.filtered_chunks import ChunkedDataset
-from ndbatch.sources.hdf5.filters import Decoder, require_filters
+from ndbatch.sources.hdf5.filters import Decoder, load_plugins, require_filters
 from ndbatch.sources.hdf5.h5py_slices import SlicedDataset
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle
-from ndbatch.sources.hdf5.memory_map import MappedChunks, MappedDataset
+from ndbatch.sources.hdf5.linked_files import LinkedFiles
+from ndbatch.sources.hdf5.memory_map import CHUNKS_ROUTE, MappedChunks, MappedDataset
 from ndbatch.sources.hdf5.variable_length import RaggedDataset, values_dtype
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.matrix import MatrixSource
 from ndbatch.sources.memory.categorical import CategoricalSource
+from ndbatch.sources.memory.csr import check_form, check_pointer_count
 from ndbatch.sources.packing import Packing
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.tiles import grid
+from ndbatch.text import as_text, printable
+
+CATEGORICAL_ROUTE = "HDF5 categorical, with its codes held in memory"
 
 
 def recognises(value: object) -> bool:
@@ -39,6 +45,24 @@ def open_item(
     """Return the fastest reader that is sure to give h5py's values. `hold` makes its handles."""
     with H5PY_LOCK:  # Another iterator's threads may be inside libhdf5.
         return _source(title, opened_item(title, value), layout, hold)
+
+
+def open_unindexed(title: str, dataset: Any) -> Source | None:
+    """As `open_item`, without listing the chunks. Variable-length rows have no such source."""
+    handle = _typed(title, Handle(dataset))
+    if values_dtype(dataset) is not None:
+        require_filters(handle)
+        return None
+    return _annotated(title, _dataset(title, handle, "N", indexed=False), dataset, named=False)
+
+
+def checked_matrix(title: str, group: Any) -> tuple[int, ...]:
+    """Return the shape of the matrix in `group`, if the rest of its metadata agrees."""
+    shape = encodings.matrix_shape(title, group)
+    title = f"{title}, {encodings.name(group)},"
+    check_form(title, shape, "N")
+    check_pointer_count(title, group["indptr"].shape, shape[0])
+    return shape
 
 
 def opened_item(title: str, value: Any) -> Any:
@@ -68,7 +92,7 @@ def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) 
             return _annotated(title, _dataset(title, handle, layout), value)
         require_filters(handle)
         return RaggedDataset(title, handle, dtype, layout)
-    shape = encodings.matrix_shape(title, value)
+    shape = checked_matrix(title, value)
     data, indices = (
         _dataset(title, _checked(title, hold(value[name])), "N") for name in ("data", "indices")
     )
@@ -79,13 +103,17 @@ def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) 
         )
         pointers = pointers.astype(narrow)[()]
     title = f"{title}, {encodings.name(value)},"
+    if pointers.dtype.kind in "iu":
+        sizes.require_written(
+            title, value["indices"], int(pointers[-1]) * indices.spec.dtype.itemsize
+        )
     return MatrixSource(title, shape, layout, (data, indices), pointers)
 
 
-def _annotated(title: str, source: Source, dataset: Any) -> Source:
+def _annotated(title: str, source: Source, dataset: Any, named: bool = True) -> Source:
     """Note on a dataset's source what its attributes say that the values stand for."""
     assert isinstance(source.spec, DenseSpec)
-    if (names := encodings.old_categories(dataset)) is not None:
+    if named and (names := encodings.old_categories(dataset)) is not None:
         source.spec = replace(source.spec, categories=category_names(title, names))
     if packing := Packing.of(dataset.attrs, source.spec.dtype):
         note = f"stored with {' and '.join(packing.names)}, for open_hdf5(unpack=True) to apply"
@@ -113,7 +141,7 @@ def _categorical(title: str, codes: Handle, categories: list[Any]) -> Source:
             f"{title}, {codes}, does not hold one code a row from -1 to {len(categories) - 1}, "
             "as its categories require. Write the file again."
         )
-    return CategoricalSource(values, categories, "HDF5 categorical, with its codes held in memory")
+    return CategoricalSource(values, categories, CATEGORICAL_ROUTE)
 
 
 def _unwrapped(value: Any) -> Any:
@@ -128,6 +156,16 @@ def _typed(title: str, handle: Handle) -> Handle:
         raise TypeError(
             f"{title}, {handle}, has a type that numpy lacks ({error}). Store it as another type."
         ) from None
+    sizes.require_chunks(title, dataset := handle.dataset)
+    if dataset.is_virtual or dataset.external:
+        handle.linked = LinkedFiles.of(dataset, load_plugins)
+        if faults := list(dict.fromkeys(handle.linked.faults)):
+            others = f" (and {len(faults) - 1} more such faults)" * (len(faults) > 1)
+            warnings.warn(
+                f"Some values of {title}, {handle}, will read as fill values or zeros, because "
+                f"{faults[0]}{others}. Restore that file, or leave its rows out.",
+                stacklevel=2,
+            )
     return handle
 
 
@@ -142,6 +180,7 @@ def _checked(title: str, handle: Handle) -> Handle:
 
 def _for_h5py(title: str, dataset: Any) -> Handle:
     handle = _checked(title, Handle(dataset))
+    sizes.require_whole(title, dataset)
     require_filters(handle)
     if dataset.chunks:
         with handle.opened():
@@ -151,7 +190,7 @@ def _for_h5py(title: str, dataset: Any) -> Handle:
     return handle
 
 
-def _dataset(title: str, handle: Handle, layout: str) -> Source:
+def _dataset(title: str, handle: Handle, layout: str, indexed: bool = True) -> Source:
     dataset = handle.dataset
     axis = batch_axis(title, dataset.shape and (*dataset.shape, *dataset.dtype.shape), layout)
     if axis >= dataset.ndim:
@@ -162,7 +201,7 @@ def _dataset(title: str, handle: Handle, layout: str) -> Source:
     try:
         allow_list.plain_elements(dataset)
         if dataset.chunks is not None:
-            return _chunked(handle, axis)
+            return _chunked(handle, axis, indexed)
         allow_list.direct_reading(handle)
         return MappedDataset(
             handle, axis, allow_list.contiguous_offset(handle, dataset.dtype.itemsize)
@@ -170,27 +209,44 @@ def _dataset(title: str, handle: Handle, layout: str) -> Source:
     except Exception as error:
         reason = _reason(error)
     require_filters(handle)
+    if (
+        dataset.dtype.base.kind in "OS" or dataset.dtype.hasobject
+    ):  # Some rows are read, for their size.
+        sizes.require_whole(title, dataset, dataset.size // max(1, dataset.shape[axis]))
     return SlicedDataset(handle, axis, reason)
 
 
-def _chunked(handle: Handle, axis: int) -> Source:
+def _chunked(handle: Handle, axis: int, indexed: bool) -> Source:
     allow_list.plain_chunks(handle.dataset)
     decoder = Decoder(handle.dataset, handle.dataset.dtype.itemsize)
     try:
         allow_list.direct_reading(handle)
-        index = locate_chunks(handle, decoder, axis)
+        require_listable(handle)
+        index = locate_chunks(handle, decoder, axis) if indexed else None
     except Exception as error:
         if not (decoder.filtered and allow_list.every_chunk_exists(handle.dataset)):
             raise
         # h5py can still fetch the stored bytes. Decoding them here is faster, and checks them.
         return ChunkedDataset(handle, axis, decoder, None, _reason(error))
+    if index is None:
+        return _unindexed(handle, axis, decoder)
     if decoder.filtered or (index.sizes != decoder.chunk_bytes).any():
         return ChunkedDataset(handle, axis, decoder, index)
     return MappedChunks(handle, axis, index.offsets)
 
 
+def _unindexed(handle: Handle, axis: int, decoder: Decoder) -> Source:
+    """Return a source with the route and the groups that its index would give it."""
+    source: Source = ChunkedDataset(handle, axis, decoder, None)
+    if not decoder.filtered and allow_list.every_chunk_exists(handle.dataset):
+        source.groups, source.hints = None, replace(source.hints, route=CHUNKS_ROUTE)
+    return source
+
+
 def _reason(error: Exception) -> str:
     # An odd file can make any probe fail, and h5py may still read it.
     return (
-        str(error) if isinstance(error, allow_list.NotAllowed) else f"probing it failed ({error})"
+        str(error)
+        if isinstance(error, allow_list.NotAllowed)
+        else f"probing it failed ({printable(error)})"
     )

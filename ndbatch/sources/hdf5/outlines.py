@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from functools import partial
 from typing import Any
@@ -14,24 +13,25 @@ from ndbatch.arrays import native, rows_first
 from ndbatch.sources.genes import gene_names
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.handle import H5PY_LOCK
-from ndbatch.sources.hdf5.open import category_names, opened_item
+from ndbatch.sources.hdf5.linked_files import LinkedFiles
+from ndbatch.sources.hdf5.open import category_names, checked_matrix, opened_item
 from ndbatch.sources.hdf5.variable_length import values_dtype
 from ndbatch.sources.layouts import row_axis
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.sources.packing import Packing
 
 
-def outline_of(title: str, value: Any, axis: int) -> Outline:
+def outline_of(title: str, value: Any, axis: int, with_categories: bool = True) -> Outline:
     """Return the form that `value` is delivered in, if its rows are on `axis`."""
     with H5PY_LOCK:
         item = opened_item(title, value)
         if categorical := encodings.categorical(item):
             row_axis(encodings.name(item), "dense", categorical[0].shape, axis)
-            names = category_names(title, categorical[1])
+            names = category_names(title, categorical[1]) if with_categories else []
             return Outline("dense", categorical[0].shape, np.dtype(np.int64), names)
         nullable = encodings.nullable(item)
         if isinstance(item, h5py.Group) and not nullable:
-            shape = encodings.matrix_shape(title, item)
+            shape = checked_matrix(title, item)
             row_axis(encodings.name(item), "sparse", shape, axis)
             return Outline("sparse", shape, native(item["data"].dtype))
         return _dataset(title, nullable[0] if nullable else item, axis, bool(nullable))
@@ -76,14 +76,13 @@ def origin_of(title: str, value: Any) -> Origin:
 
 def files_of(item: Any) -> list[str]:
     """Return the files that hold an item's values, with those of virtual and external storage."""
-    paths = [path := os.path.realpath(item.file.filename)]
-    datasets = [item] if isinstance(item, h5py.Dataset) else map(item.get, encodings.MEMBERS)
+    paths = [os.path.realpath(item.file.filename)]
+    datasets = (
+        [item]
+        if isinstance(item, h5py.Dataset)
+        else [encodings.member(item, n) for n in encodings.MEMBERS]
+    )
     for dataset in datasets:
         if isinstance(dataset, h5py.Dataset):
-            paths.append(os.path.realpath(dataset.file.filename))
-            names = [entry[0] for entry in dataset.external or ()]
-            names += [e.file_name for e in dataset.virtual_sources()] if dataset.is_virtual else []
-            # libhdf5 looks beside the file, and in the working directory.
-            for folder, name in itertools.product((os.path.dirname(path), os.getcwd()), names):
-                paths += filter(os.path.isfile, [os.path.join(folder, name)])
+            paths += map(os.path.realpath, [dataset.file.filename, *LinkedFiles.of(dataset).paths])
     return list(dict.fromkeys(paths))

@@ -12,8 +12,9 @@ import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, is_number, pointers_for, runs_of
 from ndbatch.columns import RaggedRows, RaggedSpec
+from ndbatch.limits import require_memory
 from ndbatch.sources.hdf5 import allow_list
-from ndbatch.sources.hdf5.chunk_index import stored_raw
+from ndbatch.sources.hdf5.chunk_index import list_chunks, stored_raw
 from ndbatch.sources.hdf5.filters import Decoder
 from ndbatch.sources.hdf5.grouped import groups_holding
 from ndbatch.sources.hdf5.handle import Handle
@@ -23,6 +24,9 @@ from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
 from ndbatch.storage import Piece
 
+ROUTE = "HDF5 through h5py, because its rows differ in length"
+# What a row takes while the lengths are read, and then in pointers and in the plan.
+_INDEX_BYTES = 20
 # Chunks of this many rows at most are never divided into groups.
 _FEW_ROWS = 8
 # h5py returns an array for each row, which takes this much beside its values.
@@ -53,6 +57,12 @@ class RaggedDataset(Source):
                 "which h5py reads wrongly. Store them in this machine's order."
             )
         require_rows_first(title, "ragged", layout)
+        remedy = "If it has not that many rows, write the file again."
+        require_memory(
+            f"The index of the {len(dataset):,} rows of {title}, {handle},",
+            _INDEX_BYTES * len(dataset),
+            remedy,
+        )
         self._handle, self._verifier = handle, ChunkVerifier(handle, 0)
         self._chunk_rows = rows = dataset.chunks[0] if dataset.chunks else max(1, len(dataset))
         self._places, self._heaps = StoredPlaces(handle, 0), HeapPlaces(handle, [])
@@ -66,7 +76,7 @@ class RaggedDataset(Source):
             # A chunk holds only the rows' addresses, so it is cheap to read in several groups.
             groups = RowGroups.of_values(spec.pointers, JOB_BYTES // dtype.itemsize, most)
         hints = Hints(
-            "HDF5 through h5py, because its rows differ in length",
+            ROUTE,
             paged=handle.lends_descriptor,
             stable=handle.read_only and not dataset.is_virtual and not dataset.external,
             threads=1,  # h5py has one lock.
@@ -109,17 +119,32 @@ class RaggedDataset(Source):
                 done += len(elements)
             self._heaps = HeapPlaces(self._handle, runs)
             return np.concatenate(each, dtype=np.int64)[:count]
-        # Then every row has to be read once.
-        lengths, start, step = np.empty(count, np.int64), 0, 1
+        # Then every row that was written has to be read once.
+        lengths, step = np.zeros(count, np.int64), 1
         with self._handle.opened() as dataset:
-            self._verifier.verify(dataset, np.arange(-(-count // self._chunk_rows)))
-            while start < count:
-                lengths[start : start + step] = found = list(
-                    map(len, dataset[start : start + step])
-                )
-                start += step
-                step = max(1, min(2 * step, 2**12, JOB_BYTES // (1 + max(found))))
+            for start, stop in self._written(dataset):
+                self._verifier.verify(dataset, groups_holding(range(start, stop), self._chunk_rows))
+                while start < stop:
+                    found = list(map(len, dataset[start : min(start + step, stop)]))
+                    lengths[start : (start := start + len(found))] = found
+                    step = max(1, min(2 * step, 2**12, JOB_BYTES // (1 + max(found))))
         return lengths
+
+    def _written(self, dataset: Any) -> list[tuple[int, int]]:
+        """Return runs that have every row that was written. The others are empty."""
+        count, rows = len(dataset), self._chunk_rows
+        elsewhere = dataset.is_virtual or dataset.external
+        if not count or not (dataset.chunks and hasattr(dataset.id, "chunk_iter")):
+            return [(0, count)] if count and (elsewhere or dataset.id.get_storage_size()) else []
+        corners = [np.zeros(0, np.int64)]
+        list_chunks(dataset, lambda *listed: corners.append(listed[3][:, 0]))
+        chunks = np.unique(np.concatenate(corners)) // rows
+        runs = [
+            (chunks[low], chunks[high - 1] + 1)
+            for low, high in runs_of(chunks - np.arange(len(chunks)))
+            if high > low
+        ]
+        return [(a * rows, min(b * rows, count)) for a, b in runs if a * rows < count]
 
     def _stored_elements(self) -> Iterator[Array]:
         """Yield the stored elements, each of which opens with its row's length and heap."""

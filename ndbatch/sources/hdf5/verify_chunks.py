@@ -28,7 +28,10 @@ class ChunkVerifier:
         # The corners of the chunks to check, sorted by band. `None` is all, and takes no memory.
         self._corners: Array | None = None
         self._unchecked = np.zeros(0, bool)
-        dataset = handle.dataset
+        self._listed = False
+
+    def _list(self, dataset: Any) -> None:
+        axis = self._axis
         # Where we cannot decode or list the chunks, libhdf5's word has to do.
         with suppress(allow_list.NotAllowed, OSError, RuntimeError):
             allow_list.require(dataset.chunks, "it has no chunks")
@@ -37,7 +40,7 @@ class ChunkVerifier:
                 self._unchecked = np.ones(-(-dataset.shape[axis] // dataset.chunks[axis]), bool)
                 return
             if decoder.filtered:
-                allow_list.chunk_listing(handle)
+                allow_list.chunk_listing(dataset)
             allow_list.require(hasattr(dataset.id, "chunk_iter"), "its chunks cannot be listed")
             narrow = np.min_scalar_type(max(dataset.shape) + max(dataset.chunks))
             found = [np.zeros((0, dataset.ndim), narrow)]
@@ -54,6 +57,9 @@ class ChunkVerifier:
 
     def verify(self, dataset: Any, bands: Rows) -> None:
         """Raise if a chunk in one of these bands is damaged."""
+        if not self._listed:
+            self._list(dataset)
+            self._listed = True
         if not len(self._unchecked):
             return
         axis, chunk = self._axis, dataset.chunks

@@ -9,9 +9,13 @@ import numpy as np
 
 from ndbatch.arrays import Array, Rows, csr, index_dtype, native
 from ndbatch.columns import Csr, CsrSpec
+from ndbatch.limits import require_memory
 from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.memory.columns import ColumnSource
 from ndbatch.sources.pages import map_of, request_from_map
+
+# What a row of a matrix in a file takes while its pointers are read and checked.
+_INDEX_BYTES = 10
 
 
 def open_sparse(title: str, matrix: Any, layout: str) -> ColumnSource:
@@ -61,6 +65,14 @@ def check_form(title: str, shape: tuple[int, ...], layout: str) -> None:
             "Reshape it to (rows, columns)."
         )
     require_rows_first(title, "sparse", layout)
+
+
+def check_pointer_count(title: str, shape: tuple[int, ...] | None, rows: int) -> None:
+    """Refuse stored row pointers of this `shape`, before they are read."""
+    if shape != (rows + 1,):
+        raise _invalid(title, f"its indptr has shape {shape}, and so does not run over {rows} rows")
+    remedy = "Join fewer rows or, if the matrix is not that tall, write it again."
+    require_memory(f"The index of the {rows:,} rows of {title}", _INDEX_BYTES * rows, remedy)
 
 
 def check_pointers(title: str, pointers: Array, rows: int, room: int) -> None:

@@ -27,14 +27,27 @@ def columns_of(table: Any) -> list[tuple[Any, Opener]]:
 def open_column(column: Any, title: str) -> Source:
     """Return the source for an array, chunked or not."""
     chunks = getattr(column, "chunks", [column]) or [sys.modules["pyarrow"].nulls(0, column.type)]
+    if sys.modules["pyarrow"].types.is_dictionary(column.type):
+        return _categorical(chunks)
     return join([_open_chunk(chunk, title) for chunk in chunks], "Arrow chunks", direct=True)
+
+
+def _categorical(chunks: list[Any]) -> Source:
+    code_of: dict[Any, int] = {}
+    dictionary, renumbered, codes = None, np.empty(0), []
+    for chunk in chunks:
+        if dictionary is None or not chunk.dictionary.equals(dictionary):  # Most share theirs.
+            names = (dictionary := chunk.dictionary).to_pylist()
+            listed = [
+                -1 if name is None else code_of.setdefault(name, len(code_of)) for name in names
+            ]
+            renumbered = np.array([*listed, -1], np.int32)
+        codes.append(renumbered[chunk.indices.cast("int64").fill_null(-1).to_numpy()])
+    return CategoricalSource(np.concatenate(codes), list(code_of), "in memory")
 
 
 def _open_chunk(chunk: Any, title: str) -> Source:
     types, kind = sys.modules["pyarrow"].types, chunk.type
-    if types.is_dictionary(kind):
-        codes = chunk.indices.cast("int64").fill_null(-1).to_numpy()
-        return CategoricalSource(codes, chunk.dictionary.to_pylist(), "in memory")
     missing = _to_numpy(chunk.is_null()) if chunk.null_count else None
     if types.is_floating(kind) or types.is_temporal(kind):
         return ArraySource(_to_numpy(chunk))

@@ -37,10 +37,14 @@ def _open(dataset: Any, names: list[str], title: str) -> Source:
     column = dataset.data.column(names[0])
     for name in names[1:]:
         column = sys.modules["pyarrow.compute"].struct_field(column, name)
-    source = arrow.open_column(column, title)
     # `shuffle`, `select` and `filter` leave the table as it is, and note the rows.
-    rows = dataset._indices
-    return source if rows is None else _Chosen(source, rows.column(0).to_numpy().astype("int64"))
+    if dataset._indices is None:
+        return arrow.open_column(column, title)
+    rows = dataset._indices.column(0).to_numpy().astype("int64")
+    try:
+        return _Chosen(arrow.open_column(column, title), rows)
+    except ValueError:  # The lists with gaps may be among the rows that were dropped.
+        return arrow.open_column(column.take(rows), title)
 
 
 class _Chosen(Source):

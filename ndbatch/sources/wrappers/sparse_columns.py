@@ -8,6 +8,7 @@ import numpy as np
 
 from ndbatch.arrays import RowList, index_dtype, is_all, spelled_out
 from ndbatch.columns import Column, Csr, CsrSpec
+from ndbatch.limits import require_memory
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.wrappers.base import RowWise
 
@@ -21,7 +22,13 @@ class _Columns(RowWise):
     spec: CsrSpec
 
     def __init__(self, inner: Source, columns: RowList) -> None:
-        spec, columns = inner.spec, spelled_out(columns)
+        spec, remedy = inner.spec, "Choose them in transform=."
+        require_memory(
+            f"To choose among {spec.shape[1]:,} columns",
+            8 * spec.shape[1] + 40 * len(columns),
+            remedy,
+        )
+        columns = spelled_out(columns)
         assert isinstance(spec, CsrSpec)
         places = np.flatnonzero(columns >= 0)
         self._drops = len(places) < spec.shape[1]
