@@ -136,13 +136,21 @@ def common_dtype(dtypes: Iterable[DType]) -> DType | None:
 
 
 def may_round(stored: DType, dtype: DType) -> bool:
-    """Say whether promoting to `dtype` rounds some of the integers that `stored` can hold."""
-    return stored.kind in "iu" and dtype.kind in "fc" and stored.itemsize == 8
+    """Say whether promoting to `dtype` changes some integers, or times, of `stored`."""
+    times = stored.kind in "mM" and dtype.kind in "mM" and stored != dtype
+    return times or (stored.kind in "iu" and dtype.kind in "fc" and stored.itemsize == 8)
 
 
 def promoted(title: str, values: Array, dtype: DType) -> Array:
     """Return `values` in a dtype that `common_dtype` chose, which must not round an integer."""
-    if may_round(values.dtype, dtype) and not holds_integers(dtype, values):
+    if values.dtype.kind in "mM" and may_round(values.dtype, dtype):
+        lost = values[(values.astype(dtype).astype(values.dtype) != values) & (values == values)]
+        if len(lost):
+            raise ValueError(
+                f"{title} has the time {lost[0]}, which {dtype} cannot hold, and is joined to "
+                "values that need that dtype. Store them in one unit."
+            )
+    elif may_round(values.dtype, dtype) and not holds_integers(dtype, values):
         lost = next(value for value in values.reshape(-1).tolist() if float(value) != value)
         raise ValueError(
             f"{title} has the integer {lost}, which {dtype} would round, and is joined to values "

@@ -40,8 +40,14 @@ def _lines(options: argparse.Namespace) -> Iterator[str]:
     paths = [file.path for file in hdf5.seen_files(options.file)]
     alike: dict[Any, list[tuple[str, list[hdf5.Entry]]]] = {}
     for path in paths:
-        with hdf5.open_file(path) as file:
-            entries = hdf5.contents(file, options.key)
+        try:
+            with hdf5.open_file(path) as file:
+                entries = hdf5.contents(file, options.key)
+        except (KeyError, OSError) as error:  # Among many files, one must not hide the others.
+            if path == paths[-1] and not alike:
+                raise
+            yield str(error.args[-1])
+            continue
         alike.setdefault(tuple((e.key, e.likeness) for e in entries), []).append((path, entries))
     for files in alike.values():
         for (path, entries), *others in [files] if len(files) >= hdf5.FOLDED else zip(files):
@@ -53,15 +59,13 @@ def _lines(options: argparse.Namespace) -> Iterator[str]:
                 for entry, *rest in zip(entries, *(each for _, each in others), strict=True):
                     entry.rows += [rows for other in rest for rows in other.rows]
                     yield entry.key
-                    yield from (f"  {line}" for line in _described(file, entry, options))
+                    yield from (f"  {line}" for line in _entry_lines(file, entry, options))
 
 
-def _described(file: Any, entry: hdf5.Entry, options: argparse.Namespace) -> Iterator[str]:
+def _entry_lines(file: Any, entry: hdf5.Entry, options: argparse.Namespace) -> Iterator[str]:
     if len(rows := entry.rows) > 1:
-        yield (
-            f"{len(rows):,} alike, of {min(rows):,} to {max(rows):,} rows, and {sum(rows):,} in "
-            "all. The first:"
-        )
+        each = " to ".join(f"{count:,}" for count in sorted({min(rows), max(rows)}))
+        yield (f"{len(rows):,} alike, of {each} rows, and {sum(rows):,} in all. The first:")
     try:
         item = entry.item(file)
         yield from hdf5.storage_of(item)

@@ -47,7 +47,7 @@ class Beneath:
     take: Callable[[Rows], Column] | None = None
     #: The selected values of the stored rows, unless those are all.
     selected: RowSpec | None = None
-    #: If the view's rows are windows: their length and their stride.
+    #: If the view's rows are windows: the stored rows that one reaches over, and their stride.
     length: int = 1
     stride: int = 1
 

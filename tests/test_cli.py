@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from ndbatch import NDArrayIter, open_hdf5
 from ndbatch.cli import main
 from tests.sources.hdf5.test_values import REAL
-from tests.support import write_csr
+from tests.support import python, write_csr, write_vlen
 
 
 @pytest.fixture
@@ -82,3 +83,57 @@ def test_odd_members_do_not_hide_the_rest(tmp_path, capsys):
         file["half"].attrs["encoding-type"] = "categorical"
     assert main(["inspect", str(tmp_path / "a.h5")]) == 0
     assert sum("fast path" in text for text in entries(capsys).values()) == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_a_files_names_stay_text(tmp_path, encoding):
+    names = ["esc\x1b[2J", "new\n  exact shuffle: fake", "漢", "\u202eback", "\x9b2J"]
+    with h5py.File(tmp_path / "a\x1b.h5", "w") as file:
+        for name in names:
+            file[name] = np.zeros(2, [(name, "f4")])
+            file[f"g/{name}/codes"], file[f"g/{name}/categories"] = [0], [name]
+            file[f"g/{name}"].attrs["encoding-type"] = "categorical"
+    code = "import sys; from ndbatch.cli import main; sys.stderr = sys.stdout; main(sys.argv[1:])"
+    for key, shuffles in (("/", 10), ("no\x1bne", 0)):
+        lines = python(
+            code, "inspect", tmp_path / "a\x1b.h5", key, PYTHONIOENCODING=encoding
+        ).split("\n")
+        assert all(line.isprintable() for line in lines) and "\\x1b[2J" in "".join(lines)
+        assert sum(line.startswith("  exact shuffle") for line in lines) == shuffles
+
+
+def test_like_groups_and_like_files_are_folded(tmp_path, capsys):
+    for number in range(5):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            for demo in range(20):
+                file[f"data/demo_{demo}/actions"] = np.zeros((demo + 1, 7), "f4" if demo else "f8")
+                file[f"data/demo_{demo}/obs/state"] = np.zeros(demo + 1)
+            file.update({f"obs/{name}": [1] for name in ("age", "sex", "site", "batch")})
+    assert main(["inspect", str(tmp_path / "*.h5")]) == 0
+    header, _, rest = capsys.readouterr().out.partition("\n")
+    assert header == f"'{tmp_path}/0.h5' and 4 files like it"
+    keys = [line for line in rest.splitlines() if line.startswith("/")]
+    assert keys == [
+        *(f"/data/demo_{n}/{key}" for n in "0*" for key in ("actions", "obs/state")),
+        *(f"/obs/{name}" for name in ("age", "batch", "sex", "site")),
+    ]
+    assert f"95 alike, of 2 to 20 rows, and {5 * sum(range(2, 21)):,} in all" in rest
+
+
+def test_category_names_and_packing_are_shown_and_no_index_is_built(tmp_path, capsys, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({"kind/codes": [0], "kind/categories": [f"k{n}" for n in range(20)]})
+        file["kind"].attrs["encoding-type"] = "categorical"
+        file.create_dataset("t", data=[1], compression=1).attrs["scale_factor"] = 0.5
+        file.create_dataset("u", data=[1], chunks=(1,))
+        write_csr(file, "m", scipy.sparse.eye(5, format="csr"), compression=1)
+        write_vlen(file, "v", [[1], [2, 3]])
+    routes = {key: NDArrayIter(open_hdf5(tmp_path / "a.h5", key)).explain() for key in "tumv"}
+    for name in ("locate_chunks", "RaggedDataset", "MatrixSource", "CategoricalSource"):
+        monkeypatch.setattr(f"ndbatch.sources.hdf5.open.{name}", None)
+    assert main(["inspect", str(tmp_path / "a.h5")]) == 0
+    found = entries(capsys)
+    assert "categories: ['k0', 'k1'," in found["/kind"] and "and 8 more" in found["/kind"]
+    assert "packing: scale_factor=0.5" in found["/t"]
+    for key, explained in routes.items():
+        assert explained.partition(": HDF5")[2].split(";")[0] in found[f"/{key}"]

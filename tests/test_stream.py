@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from ndbatch import NDArrayIter
+from ndbatch import DataLoader, NDArrayIter, open_hdf5, view
 from tests.support import same, values
 
 
@@ -160,12 +160,64 @@ def test_the_mxnet_style_getters_follow_the_batch_last_taken():
     assert all(it.getdata() is batch.data for batch in it)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-def test_a_copy_goes_on_from_the_same_batch(duplicate):
-    it = NDArrayIter(np.arange(3000), None, 3, True)
+DUPLICATES = [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))]
+ROWS = np.arange(300)
+ITERATORS = {
+    "array": lambda _: NDArrayIter(ROWS, None, 3, True),
+    "open_hdf5": lambda path: NDArrayIter(
+        open_hdf5(path, "x"), None, 3, "chunks", buffer_bytes=2000
+    ),
+    "zarr": lambda _: NDArrayIter(
+        pytest.importorskip("zarr").array(ROWS, chunks=(99,)), None, 3, True
+    ),
+    "samples": lambda _: DataLoader(ROWS.tolist(), 3, True, num_workers=2, thread_pool=True),
+    "dataset": lambda path: DataLoader(open_hdf5(path, "x"), 3, True),
+}
+
+
+def rows_of(batches):
+    return [np.ravel(list(batch)).tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("duplicate", DUPLICATES)
+@pytest.mark.parametrize("kind", ITERATORS)
+def test_a_copy_goes_on_from_the_same_batch_by_itself(duplicate, kind, stored):
+    it = ITERATORS[kind](stored(ROWS, chunks=(9,), compression=1).file.filename)
     it.next()
     twin = duplicate(it)
-    assert values(twin.repeat(2)) == values(it.repeat(2))
+    expected = rows_of(it.repeat(2))
+    it.close()
+    with twin:
+        assert rows_of(twin.repeat(2)) == expected and len(expected) == 199
+
+
+@pytest.mark.parametrize("duplicate", DUPLICATES)
+@pytest.mark.parametrize("epochs", [1, 2])
+@pytest.mark.parametrize("taken", [0, 1, 7, 100])
+def test_a_copy_of_a_cursor_gives_the_rest_of_its_loop(duplicate, epochs, taken):
+    cursor = ITERATORS["array"](None).repeat(epochs)
+    for _ in range(taken):
+        next(cursor)
+    rest = rows_of(duplicate(cursor))
+    assert rest == rows_of(cursor) and len(rest) == 100 * epochs - taken
+
+
+def test_an_iterator_over_an_open_file_refuses_by_name_to_be_pickled(stored):
+    for value in (stored(ROWS), view(stored(ROWS))[1:]):
+        it = NDArrayIter({"x": value})
+        for duplicate in DUPLICATES[1:]:
+            with pytest.raises(TypeError, match=r"data 'x' is in an open h5py file.*open_hdf5"):
+                duplicate(iter(it))
+        assert rows_of(copy.copy(it)) == rows_of(it)
+
+
+@pytest.mark.parametrize("through", [np.asarray, lambda x: pytest.importorskip("torch").tensor(x)])
+def test_a_slice_that_a_transform_returns_pins_little(through):
+    def crop(arrays, rng):
+        return {"data": through(arrays["data"])[:, :10]}
+
+    it = NDArrayIter(np.ones((16, 10**5)), None, 8, transform=crop)
+    assert all(batch.data[0].base is None and batch.data[0].shape == (8, 10) for batch in it)
 
 
 def test_a_closed_iterator_says_so():

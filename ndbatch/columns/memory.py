@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ndbatch.arrays import Array, DType, Rows, ranges
+from ndbatch.arrays import Array, DType, RowList, Rows, picked, ranges, spelled_out
 
 # Runs shorter than this are copied by numpy, a value at a time, and longer ones by slicing.
 _LONG_RUN = 32
@@ -49,6 +49,16 @@ def window_gatherer(array: Array, length: int) -> Callable[[Rows], Array]:
     # Seen as one element, a window is copied at once.
     windows = overlapping(array.reshape(-1).view(np.uint8), np.dtype(f"V{size}"), size // length)
     return lambda starts: np.ndarray((len(starts), length, *shape), dtype, windows[starts])
+
+
+def gather_crop(array: Array, rows: Array, crop: Sequence[RowList]) -> Array:
+    """Return the places `crop[k]` on each later axis `k` of some rows, and touch no others."""
+    lists = [axis for axis, places in enumerate(crop) if not isinstance(places, range)]
+    listed = lists[-1] + 1 if lists else 0
+    found: Array = picked(array, crop[listed:], listed + 1)[
+        np.ix_(rows, *map(spelled_out, crop[:listed]))
+    ]
+    return found
 
 
 def overlapping(memory: Array, dtype: DType, step: int = 1) -> Array:

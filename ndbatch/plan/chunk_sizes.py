@@ -175,6 +175,8 @@ def _view_edges(beneath: Beneath) -> tuple[Rows, int]:
     assert beneath.rows_before is not None
     pieces = _sized_pieces(StoredInput(beneath.pieces, None))
     stored, chunk_rows = _edges(pieces, joined=len(beneath.pieces) > 1)
+    if any(piece.beneath for piece, _ in pieces):  # A view may keep few of a chunk's rows.
+        chunk_rows = -(-int(stored[-1]) // (len(stored) - 1))
     if (reach := beneath.length - 1) > chunk_rows:
         run = -(-_RUN_WINDOWS * reach // chunk_rows)
         stored, chunk_rows = np.append(stored[::run], stored[-1]), chunk_rows * run

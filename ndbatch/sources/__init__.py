@@ -3,12 +3,13 @@
 from ndbatch.sources.array_like import inside_array_like
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.open import is_scalar, open_source
-from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
+from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.sources.ragged import Ragged
 from ndbatch.sources.view import Gatherer, RowMap, SourceView
 
 __all__ = [
     "JOB_BYTES",
+    "Crop",
     "Gatherer",
     "Hints",
     "Ragged",

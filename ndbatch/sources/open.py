@@ -91,6 +91,6 @@ _RECOGNISERS: list[tuple[Callable[[Any], bool], _Opener]] = [
     (is_from({"mxnet"}, {"NDArray"}), _via(tensors.from_mxnet)),
     (scipy.sparse.issparse, open_sparse),
     (is_zarr_group, open_zarr_group),
-    (_is_pandas_in_xarray, _via(lambda _, column: column.to_pandas())),
+    (_is_pandas_in_xarray, _via(lambda _, column: column.compute().data)),
     (_is_array_like, open_dense_or_sparse),
 ]

@@ -12,7 +12,7 @@ from ndbatch.arrays import Array, DType
 
 _SCALING = {"scale_factor": 1, "add_offset": 0}
 _MARKERS = ("_FillValue", "missing_value")
-ATTRIBUTES = (*_SCALING, *_MARKERS)
+ATTRIBUTES = (*_SCALING, *_MARKERS, "_Unsigned")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Packing:
         if not names or stored.kind not in "iuf":
             return None
         try:
-            found = {name: np.ravel(attributes[name]) for name in names}
+            found = {name: np.ravel(attributes[name]) for name in names if name != "_Unsigned"}
             unsigned = stored.kind == "i" and "true" in str(attributes.get("_Unsigned")).lower()
         except (OSError, TypeError) as error:  # The values can be read all the same.
             return cls(names, stored, stored, fault=f"an attribute that cannot be read ({error})")
@@ -51,6 +51,9 @@ class Packing:
             np.can_cast(t, np.float32) for t in [stored, *(v.dtype for v in scaling.values())]
         )
         listed = [value for name in _MARKERS for value in found.get(name, np.empty(0)).tolist()]
+        if unsigned:  # A marker may be written either way.
+            top = 2 ** (8 * stored.itemsize)
+            listed = [value - top if top // 2 <= value < top else value for value in listed]
         with np.errstate(all="ignore"):
             held = [np.array(value).astype(stored).item() for value in listed]
         # A marker for floats is often written with more digits than they have.

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, picked, spelled_out
+from ndbatch.arrays import Array, Rows, picked
 from ndbatch.columns import Dense, DenseSpec
-from ndbatch.columns.memory import window_gatherer
+from ndbatch.columns.memory import gather_crop, window_gatherer
 from ndbatch.sources.protocol import Crop, Source
 from ndbatch.storage import Piece
 
@@ -36,10 +36,7 @@ class Strided(Source):
         return window_gatherer(self.array(), length)
 
     def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
-        lists = [axis for axis, places in enumerate(crop) if not isinstance(places, range)]
-        listed = lists[-1] + 1 if lists else 0
-        array = picked(self.array(), crop[listed:], listed + 1)
-        out[...] = array[np.ix_(rows, *map(spelled_out, crop[:listed]))]
+        out[...] = gather_crop(self.array(), rows, crop)
 
     def request_crop(self, starts: Rows, stops: Rows, crop: Crop) -> int:
         box = [each if isinstance(each, range) else range(each[0], each[-1] + 1) for each in crop]

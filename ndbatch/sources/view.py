@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column, Dense, DenseSpec, RowSpec, dense_array
 from ndbatch.lazy import cached_property
-from ndbatch.sources.protocol import Source
+from ndbatch.sources.protocol import Crop, Source
 from ndbatch.storage import Piece
 
 #: As `Source.window_gatherer`.
@@ -66,6 +67,8 @@ class SourceView:
     finish: Callable[[Column, Rows], Column] | None = None
     #: What the view does to the stored rows, in words for people.
     description: str = ""
+    #: Its places among those of a dense source with `groups`, if other views need others.
+    crop: Crop | None = None
 
     @classmethod
     def plain(cls, source: Source) -> SourceView:
@@ -78,15 +81,17 @@ class SourceView:
 
     def rows_from(
         self,
-        take: Callable[[Rows], Column],
+        take: Callable[..., Column],
         rows: Rows,
         slots: Rows | None = None,
         gatherer: Gatherer | None = None,
     ) -> Column:
         """Return the view's `rows`. `take` gets their stored rows, or else the `slots` of those.
 
-        A `gatherer` is a faster way to the same rows, if they are windows.
+        It also gets the `crop`, if there is one. A `gatherer` is a faster way to windows.
         """
+        if self.crop is not None:
+            take, gatherer = partial(take, crop=self.crop), None
         if slots is not None or (row_map := self.row_map) is None:
             column = take(rows if slots is None else slots)
         elif gatherer and self._dense and (found := row_map.unbroken(rows)):
@@ -107,7 +112,7 @@ class SourceView:
         self, take: Callable[[Rows], Any], gatherer: Gatherer | None, rows: Rows
     ) -> tuple[Rows, Callable[[Rows], Array]] | None:
         """Return a number for each of some dense `rows`, and what makes rows of those numbers."""
-        if self.finish is not None:
+        if self.finish is not None or self.crop is not None:
             return None
         if (row_map := self.row_map) is None or not row_map.lead:
             return rows if row_map is None else row_map.stored(rows), lambda own: take(own).values

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ndbatch.arrays import RowList, spelled_out
+from ndbatch.arrays import spelled_out
 from ndbatch.columns import Csr, CsrSpec, UnevenSpec, object_bytes
 from ndbatch.limits import fits, physical_bytes, require_memory
 from ndbatch.plan import Epoch, Plan
@@ -20,6 +20,7 @@ from ndbatch.sources import JOB_BYTES, Source
 from ndbatch.spans.demand import Demand
 from ndbatch.spans.fetchers import SLOT_BYTES, Cached, Cost, Direct, Fetcher, Staged, take_now
 from ndbatch.spans.fields import Field
+from ndbatch.spans.held import RUN_BYTES, Held
 from ndbatch.spans.lookahead import Requests
 from ndbatch.spans.pipeline import PINNED_BYTES, Pipeline
 from ndbatch.spans.span_sizes import SpanSize
@@ -50,6 +51,7 @@ _BLOCKS_A_THREAD = 32
 _MOST_JOB_GROWTH = 4
 # Reading a span ahead halves the spans. That is always done unless it costs this much decoding.
 _DEAR_HALVING = 1.3
+_SPLIT_DECKS = 1.01
 # Under a shuffle it does so once a whole-buffer span has this many rows of each group.
 _DEAR_GROUP_ROWS = 1.25
 # The size of chosen sparse columns is estimated from this many rows, and taken as a little more.
@@ -75,6 +77,11 @@ class Budget:
     rereading: tuple[Staged, ...] = ()
     #: Whether an epoch's first span is read during the last of the epoch before.
     across_epochs: bool = False
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether there is ever room for the threads to read a span during the one before."""
+        return self.paired.at_once > 1 or not (self.paired.staged and self.threads)
 
     @property
     def job_bytes(self) -> int:
@@ -154,9 +161,14 @@ def allocate(
     if (plan.random and not plan.decks) or plan.sampled:
         dear_halving = any(_visits_most_groups(each.demand, plan, lone) for each in staged)
     else:
-        dear_halving = paired is not lone and _halving_decodes_more(rereading, plan, paired, lone)
+        more = 1.0 if paired is lone else _cost_of_halving(rereading, plan, paired, lone)
+        dear_halving = more > _DEAR_HALVING
+        # Windows reach beyond their deck's chunks. If two decks do not fit for that, a span with a
+        # part of one would decode all its chunks, so none is read ahead.
+        if plan.decks and more > _SPLIT_DECKS and not all(each.demand.single for each in staged):
+            paired = lone
     lone = lone if dear_halving else paired
-    across = bool(threads) and plan.sampled is None and all(map(_may_be_read_early, demands))
+    across = paired.at_once > 1 and plan.sampled is None and all(map(_may_be_read_early, demands))
     if across and dear_halving and plan.random and not plan.decks:
         paired = replace(paired, evened=True)
     sizes = paired, lone, tuple(rereading)
@@ -250,25 +262,25 @@ def _in_order(plan: Plan) -> bool:
     return not (plan.random or plan.buckets or plan.sampled) and plan.selection.ordered
 
 
-def _cached_bytes(held: dict[Demand, RowList]) -> int:
+def _cached_bytes(held: dict[Demand, Held]) -> int:
     return sum(map(Cached.memory, held, held.values()))
 
 
-def _cache_all(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, RowList]:
+def _cache_all(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, Held]:
     """Return the stored rows to cache of every source, or nothing if they do not all fit."""
     if not all(demand.source.hints.stable for demand in demands):
         return {}
     # A run of rows is the faster to gather from, even if some of them are not selected.
-    held: dict[Demand, RowList] = {demand: demand.extent(plan.selection) for demand in demands}
+    held: dict[Demand, Held] = {demand: demand.extent(plan.selection) for demand in demands}
     if _cached_bytes(held) > room:
         held = {demand: _least_held(demand, plan, room) for demand in demands}
     fit = sum(map(Demand.stored_bytes, held, held.values())) <= room
     return held if fit and _cached_bytes(held) <= room * (1 + _NUMBERS_SHARE) else {}
 
 
-def _cache_small(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, RowList]:
+def _cache_small(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, Held]:
     """Return the stored rows to cache of the smallest sources, such as labels."""
-    held: dict[Demand, RowList] = {}
+    held: dict[Demand, Held] = {}
     for demand in sorted(demands, key=lambda demand: demand.row_bytes(plan.selection)):
         if demand.source.hints.stable:
             rows = _least_held(demand, plan, room)
@@ -277,7 +289,7 @@ def _cache_small(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, R
     return held
 
 
-def _least_held(demand: Demand, plan: Plan, room: int) -> RowList:
+def _least_held(demand: Demand, plan: Plan, room: int) -> Held:
     """Return the selection's extent or its own stored rows, whichever takes less memory."""
     selection, extent = plan.selection, demand.extent(plan.selection)
     # Rows that cannot fit are not worth listing, nor are those that are the whole extent.
@@ -295,10 +307,11 @@ def _span_size(staged: tuple[Staged, ...], plan: Plan, room: int, at_once: int) 
     """Return spans such that `at_once` of them fill `room`, if their rows are of average size."""
     demands, scattered = [fetcher.demand for fetcher in staged], not (plan.decks or _in_order(plan))
     needs = {demand: demand.each_row(plan.selection, scattered) for demand in demands}
-    # Each stored row has a slot. That of the first is counted with the row's numbers.
-    row_bytes = sum(
-        round(own.stored * (demand.row_bytes(plan.selection) + SLOT_BYTES)) - SLOT_BYTES
-        for demand, own in needs.items()
+    row_bytes = sum(round(own.stored * d.row_bytes(plan.selection)) for d, own in needs.items())
+    row_bytes += sum(
+        int(own.runs * RUN_BYTES)
+        for own in needs.values()
+        if own.runs > 1 or (own.stored > 1 and scattered)
     )
     numbers = at_once * _ROW_NUMBER_BYTES + sum(
         at_once * SLOT_BYTES
@@ -340,10 +353,8 @@ def _visits_most_groups(demand: Demand, plan: Plan, size: SpanSize) -> bool:
     return rows * demand.groups.rows > _DEAR_GROUP_ROWS * len(demand.extent(plan.selection))
 
 
-def _halving_decodes_more(
-    staged: list[Staged], plan: Plan, paired: SpanSize, lone: SpanSize
-) -> bool:
-    """Say whether paired spans decode so much more that a waiting loop should get lone ones."""
+def _cost_of_halving(staged: list[Staged], plan: Plan, paired: SpanSize, lone: SpanSize) -> float:
+    """Return how many times as much paired spans decode as lone ones."""
     halved, whole = (
         sum(
             (f.cost(size.sample(plan.epoch(0))).decodes or 0) * f.demand.row_bytes(plan.selection)
@@ -351,7 +362,7 @@ def _halving_decodes_more(
         )
         for size in (paired, lone)
     )
-    return halved > _DEAR_HALVING * whole
+    return halved / whole if whole else 1.0
 
 
 def _check_fits(plan: Plan, batch_bytes: int) -> None:

@@ -6,18 +6,19 @@ own groups and those of the batches before it, and no extra pass is spent on sta
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ndbatch.allocation import allocate, computed
-from ndbatch.arrays import Array, RowList, Rows, ranges, run_edges, spelled_out
-from ndbatch.columns import Column, dense_array
-from ndbatch.columns.memory import window_gatherer
-from ndbatch.sources import Source
-from ndbatch.spans.demand import Demand, sort_with_places, stretches_of_ranges
+from ndbatch.allocation import allocate, computed, stretches
+from ndbatch.arrays import Array, Rows, pointers_for, ranges, run_edges, spelled_out
+from ndbatch.columns import Column, Dense, dense_array
+from ndbatch.columns.memory import gather_crop, window_gatherer
+from ndbatch.sources import Crop, Source
+from ndbatch.spans.demand import Demand, sort_with_places
+from ndbatch.spans.held import Held, HeldRuns, rows_at, rows_in, runs_in, slots_of
 
 # What a job spends on each row's numbers. It limits the narrow rows in a job.
 _JOB_ROW_BYTES = 32
@@ -76,17 +77,20 @@ class Reads:
 class Buffer:
     """A slot for each of the stored rows `held`. No row is held twice."""
 
-    def __init__(self, source: Source, held: RowList) -> None:
-        self._source, self._held, self._column = source, held, source.spec.allocate(held)
+    def __init__(self, source: Source, held: Held) -> None:
+        rows = range(len(held)) if isinstance(held, HeldRuns) else held  # Those are of one size.
+        self._source, self._held, self._column = source, held, source.spec.allocate(rows)
 
-    def take(self, slots: Array) -> Column:
-        """Return the rows in slots that have been filled."""
+    def take(self, slots: Array, crop: Crop | None = None) -> Column:
+        """Return the rows in slots that have been filled, or a crop of dense ones."""
         self._source.check()
+        if crop is not None:
+            return Dense(gather_crop(dense_array(self._column), slots, crop))
         return self._column.take(slots.astype(np.int64, copy=False))
 
-    def find(self, stored: Rows) -> Column:
+    def find(self, stored: Rows, crop: Crop | None = None) -> Column:
         """As `take`, by stored row, if `held` ascends."""
-        return self.take(slots_of(self._held, stored))
+        return self.take(slots_of(self._held, stored), crop)
 
     def window_gatherer(self, length: int) -> Callable[[Rows], Array]:
         """As the source's, if `held` ascends. A run of stored rows is then a run of slots."""
@@ -104,6 +108,8 @@ class Buffer:
         starts, stops = reads.starts[groups], reads.stops[groups]
         if isinstance(self._held, range):
             return rows_at(self._held, starts), rows_at(self._held, stops)
+        if isinstance(self._held, HeldRuns):
+            return runs_in(self._held, starts, stops)
         first, last = rows_at(self._held, starts), rows_at(self._held, stops - 1)
         # Many rows of one group lie on most of its pages, so they are not worth listing.
         whole = (last - first == stops - 1 - starts) | (stops - starts > _LISTED_ROWS)
@@ -114,10 +120,15 @@ class Buffer:
         """Run one job."""
         starts, stops = reads.starts[reads.job(job)], reads.stops[reads.job(job)]
         if (starts[1:] != stops[:-1]).any():
-            scattered = rows_at(self._held, ranges(starts, stops))
+            held = self._held
+            scattered = (
+                ranges(*runs_in(held, starts, stops))
+                if isinstance(held, HeldRuns)
+                else rows_at(held, ranges(starts, stops))
+            )
             self._column.put(starts, stops, self._source.take(scattered))
             return
-        rows = self._held[starts[0] : stops[-1]]
+        rows = rows_in(self._held, starts[0], stops[-1])
         if (room := self._column.room(starts[0], stops[-1])) is not None:
             self._source.read_into(rows, room)
         else:
@@ -125,7 +136,7 @@ class Buffer:
 
 
 def ascending_layout(
-    demand: Demand, held: RowList, groups: Rows, needs: Array, span: SpanShape
+    demand: Demand, held: Held, groups: Rows, needs: Array, span: SpanShape
 ) -> Reads:
     """Return the reads of `groups` into a buffer whose rows ascend."""
     low, high = demand.groups.bounds(groups, demand.source.spec.shape[0])
@@ -146,7 +157,7 @@ def job_layout(demand: Demand, stored: Rows, first_batch: int) -> tuple[Array, A
     distinct = _run_starts(stored, np.asarray)
     held = allocate((int(np.count_nonzero(distinct)),), demand.number_dtype)
     slots, count = allocate(places.shape, places.dtype), 0
-    for moved in stretches_of_ranges(reads.starts, reads.stops):
+    for moved in _stretches_of_ranges(reads.starts, reads.stops):
         rows = stored.take(moved)
         if len(held) == len(stored):
             numbers = np.arange(count, count + len(rows), dtype=slots.dtype)
@@ -170,14 +181,11 @@ def _run_starts(values: Array, label: Callable[[Array], Array]) -> Array:
     return computed(len(values), bool, starts)
 
 
-def slots_of(held: RowList, stored: Rows) -> Rows:
-    """Return where stored rows are, or would be, among ascending rows."""
-    if isinstance(held, range):
-        return stored - held.start if held.start else stored
-    # With unlike types, numpy would convert all the held rows for each search.
-    return held.searchsorted(stored.astype(held.dtype, copy=False))
-
-
-def rows_at(held: RowList, slots: Rows) -> Rows:
-    """Return the stored rows that these slots are for."""
-    return slots + held.start if isinstance(held, range) else held.take(slots).astype(np.int64)
+def _stretches_of_ranges(starts: Rows, stops: Rows) -> Iterator[Rows]:
+    """Yield `ranges(starts, stops)` a stretch at a time."""
+    edges = pointers_for(stops - starts)
+    for stretch in stretches(int(edges[-1])):
+        low, high = edges.searchsorted([stretch.start + 1, stretch.stop]).tolist()
+        lengths = np.diff(edges[low - 1 : high + 1].clip(stretch.start, stretch.stop))
+        shifts = starts[low - 1 : high] - edges[low - 1 : high]
+        yield shifts.repeat(lengths) + np.arange(stretch.start, stretch.stop)

@@ -13,6 +13,7 @@ from ndbatch.limits import require_memory
 from ndbatch.plan import Plan
 from ndbatch.spans.buffer import Reads
 from ndbatch.spans.demand import Demand
+from ndbatch.spans.held import Held, HeldRuns, rows_at
 
 _STRIDE = 2**14
 # Beyond this many, the chunks of evenly spaced rows are worked out from the first and the last.
@@ -48,13 +49,20 @@ class ChunkCounter:
         self._needed = np.zeros(1, bool)  # It grows to a flag for each chunk.
         self._decodes, self._whole_epoch = 0.0, True
 
-    def add(self, held: Array, reads: Reads, weight: float) -> None:
+    def add(self, held: Held, reads: Reads | None, weight: float) -> None:
         """Count a span that `reads` the rows `held`, and that stands for `weight` spans."""
-        touched = self._touched((rows, rows + 1) for _, rows in _strides(held))
+        sparse = isinstance(self._spec, CsrSpec) and not self._by_groups
+        if isinstance(held, HeldRuns):
+            touched = self._touched(iter([(held.starts, held.stops)]))
+        elif isinstance(held, range) and not sparse:
+            touched = self._touched(iter([(np.array([held.start]), np.array([held.stop]))]))
+        else:
+            touched = self._touched((rows, rows + 1) for _, rows in _strides(held))
         self._needed = self._needed | touched
         self._whole_epoch &= weight == 1
-        sparse = isinstance(self._spec, CsrSpec) and not self._by_groups
-        self._decodes += weight * (self._by_job(held, reads) if sparse else int(touched.sum()))
+        self._decodes += weight * (
+            self._by_job(held, reads) if sparse and reads else int(touched.sum())
+        )
 
     def times(self, plan: Plan) -> float:
         """Return how often an epoch decodes a chunk that it needs, on average."""
@@ -80,11 +88,11 @@ class ChunkCounter:
         full, rest = divmod(plan.size / plan.parts, span_rows)
         return max(1, (full * chance(span_rows) + chance(rest)) / chance(plan.size / plan.parts))
 
-    def _by_job(self, held: Array, reads: Reads) -> int:
+    def _by_job(self, held: Held, reads: Reads) -> int:
         """A sparse row can lie across two chunks, so two jobs may decode the same one."""
         job_starts = pointers_for(reads.stops - reads.starts)[reads.edges]
         total, last_job, last_stop = 0, -1, 0
-        for start, rows in _strides(held[ranges(reads.starts, reads.stops)]):
+        for start, rows in _strides(rows_at(held, ranges(reads.starts, reads.stops))):
             first, stop = self._chunks(rows, rows + 1)
             if len(filled := np.flatnonzero(stop > first)):
                 first, stop = first[filled], stop[filled]

@@ -12,10 +12,8 @@ from ndbatch.allocation import STRETCH, allocate, computed, stretches
 from ndbatch.arrays import (
     Array,
     DType,
-    RowList,
     Rows,
     index_dtype,
-    pointers_for,
     ranges,
     run_edges,
 )
@@ -23,13 +21,14 @@ from ndbatch.columns import UnevenSpec
 from ndbatch.lazy import cached_property
 from ndbatch.plan import Selection
 from ndbatch.sources import JOB_BYTES, RowGroups, RowMap, Source
+from ndbatch.spans.held import Held, HeldRuns
 
 # What a span's rows need is estimated from this many of them.
 _SAMPLED_ROWS = 2**10
 # What it takes for a moment to sort one run of stored rows.
 _RUN_BYTES = 56
-# Runs are worked out for about this many stored rows at a time.
-_STRETCH_ROWS = 2**18
+# About this many runs are worked out at a time.
+_STRETCH_ROWS = 2**16
 
 
 class RowNeeds(NamedTuple):
@@ -108,8 +107,9 @@ class Demand:
         runs = sum(len(starts) for starts, _ in found) / samples.size
         return RowNeeds(max(1, stored), max(1, runs), 8 + int(_RUN_BYTES * runs))
 
-    def stored_bytes(self, stored: RowList) -> int:
+    def stored_bytes(self, stored: Held) -> int:
         """Return the memory for these stored rows."""
+        stored = range(len(stored)) if isinstance(stored, HeldRuns) else stored
         size = self.source.spec.bytes_of(stored) + len(stored) * self.object_bytes
         return size if self.share == 1 else int(size * self.share) + len(stored) * 8
 
@@ -138,17 +138,16 @@ class Demand:
             found[0] if len(found) == 1 else _merged(*map(np.concatenate, zip(*found, strict=True)))
         )
 
-    def stored(self, rows: Rows) -> RowList:
+    def stored(self, rows: Rows) -> Held:
         """Return the stored rows that `rows` need, ascending and without repeats."""
         if self.single:
             return np.unique(self.firsts(rows)).astype(self.number_dtype, copy=False)
         starts, stops = self.union(rows)
         if len(starts) == 1:
             return range(starts[0], stops[0])
-        stored, done = allocate((int((stops - starts).sum()),), self.number_dtype), 0
-        for some in stretches_of_ranges(starts, stops):
-            stored[done : (done := done + len(some))] = some
-        return stored
+        if isinstance(self.source.spec, UnevenSpec):
+            return ranges(starts, stops).astype(self.number_dtype)
+        return HeldRuns(starts, stops)
 
     def first_groups(self, rows: Rows) -> Rows:
         """Return a group that each of `rows` needs."""
@@ -169,14 +168,19 @@ class Demand:
         groups, firsts = _first_places(groups)
         return groups, places[firsts]
 
+    @cached_property
+    def _groups_each(self) -> int:
+        """About the most groups, or runs, that one row needs."""
+        length = sum(row_map.length if row_map else 1 for row_map in self.row_maps)
+        return max(self.run_count, length // (self.source.groups.rows if self.source.groups else 1))
+
     def _stretches(self, count: int) -> Iterator[slice]:
-        return stretches(
-            count, max(1, _STRETCH_ROWS // sum(m.length if m else 1 for m in self.row_maps))
-        )
+        return stretches(count, max(1, _STRETCH_ROWS // self._groups_each))
 
 
 def _merged(starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
-    starts, stops = np.sort(starts), np.sort(stops)  # Sorted apart, they cover the same numbers.
+    # Sorted apart, they cover the same numbers. They are mostly in order, which suits this sort.
+    starts, stops = np.sort(starts, kind="stable"), np.sort(stops, kind="stable")
     gaps = starts[1:] > stops[:-1]
     return starts[np.append(True, gaps)], stops[np.append(gaps, True)]
 
@@ -204,13 +208,3 @@ def sort_with_places(numbers: Array) -> tuple[Rows, Array]:
     np.bitwise_and(keys, (1 << shift) - 1, out=places, casting="unsafe")
     keys >>= shift
     return keys, places
-
-
-def stretches_of_ranges(starts: Rows, stops: Rows) -> Iterator[Rows]:
-    """Yield `ranges(starts, stops)` a stretch at a time."""
-    edges = pointers_for(stops - starts)
-    for stretch in stretches(int(edges[-1])):
-        low, high = edges.searchsorted([stretch.start + 1, stretch.stop]).tolist()
-        lengths = np.diff(edges[low - 1 : high + 1].clip(stretch.start, stretch.stop))
-        shifts = starts[low - 1 : high] - edges[low - 1 : high]
-        yield shifts.repeat(lengths) + np.arange(stretch.start, stretch.stop)

@@ -11,13 +11,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ndbatch.allocation import stretches
-from ndbatch.arrays import Array, RowList, Rows, spelled_out
-from ndbatch.columns import Column
+from ndbatch.arrays import Array, Rows, ranges
+from ndbatch.columns import Column, UnevenSpec
 from ndbatch.plan import Plan
-from ndbatch.sources import Gatherer, Source
+from ndbatch.sources import Crop, Gatherer, Source
 from ndbatch.spans.buffer import Buffer, Reads, SpanShape, ascending_layout, job_layout
 from ndbatch.spans.decodes import ChunkCounter, is_regular
 from ndbatch.spans.demand import Demand
+from ndbatch.spans.held import RUN_BYTES, Held, HeldRuns, rows_at
 from ndbatch.spans.lookahead import Lookahead, Requests, Runs
 
 #: The numbers that a buffer keeps for a row: which stored row it is, and which slot it has.
@@ -53,7 +54,7 @@ class Fetch:
     """One source's service to one span."""
 
     #: Returns rows, given their entries in `slots` or, if there are none, their stored numbers.
-    take: Callable[[Array], Column]
+    take: Callable[..., Column]
     #: The slot of each of the span's rows, where that is known without a search.
     slots: Array | None = None
     #: What must be read first, and the function that runs one of those jobs.
@@ -121,7 +122,7 @@ class Staged(Fetcher):
             return demand.stored_bytes(demand.firsts(rows)) + len(rows) * SLOT_BYTES
         starts, stops = demand.union(rows)
         size = int(demand.run_bytes(starts, stops).sum() * demand.share)
-        return size + int((stops - starts).sum()) * SLOT_BYTES
+        return size + len(starts) * RUN_BYTES
 
     def cost(self, sample: SpanSample) -> Cost:
         counter, memory = ChunkCounter(self.demand) if self.source.chunked else None, 0
@@ -130,15 +131,23 @@ class Staged(Fetcher):
             times = counter.regular_times(sample.plan, rows) if counter else None
             return Cost("staged", self.memory(np.broadcast_to(0, rows)) * sample.at_once, times)
         for span, weight in sample.spans:
-            memory = max(memory, self.memory(span))
+            if not (self.demand.single or isinstance(self.source.spec, UnevenSpec)):
+                held = self.demand.stored(span)  # For these the jobs make no difference.
+                memory, reads = max(memory, Cached.memory(self.demand, held)), None
+            else:
+                memory = max(memory, self.memory(span))
+                held, _, reads = (
+                    self._layout(span, sample.plan.batch_size)
+                    if counter
+                    else (range(0), None, None)
+                )
             if counter:
-                held, _, reads = self._layout(span, sample.plan.batch_size)
-                counter.add(spelled_out(held), reads, weight)
+                counter.add(held, reads, weight)
         return Cost(
             "staged", memory * sample.at_once, counter.times(sample.plan) if counter else None
         )
 
-    def _layout(self, rows: Rows, first_batch: int) -> tuple[RowList, Array | None, Reads]:
+    def _layout(self, rows: Rows, first_batch: int) -> tuple[Held, Array | None, Reads]:
         demand, span = self.demand, SpanShape(len(rows), first_batch)
         if not demand.single:
             held = demand.stored(rows)
@@ -158,17 +167,22 @@ class Staged(Fetcher):
 class Cached(Fetcher):
     """Serves every span from one buffer of the stored rows `held`, filled as they are needed."""
 
-    def __init__(self, demand: Demand, held: RowList) -> None:
+    def __init__(self, demand: Demand, held: Held) -> None:
         super().__init__(demand)
         self._held, self._buffer = held, Buffer(demand.source, held)
-        self._first_group, last = demand.groups.of(np.array([held[0], held[-1]])).tolist()
+        self._first_group, last = demand.groups.of(
+            rows_at(held, np.array([0, len(held) - 1]))
+        ).tolist()
         self._unread = np.full(last + 1 - self._first_group, isinstance(held, range))
-        if not isinstance(held, range):
+        if isinstance(held, HeldRuns):
+            groups = ranges(demand.groups.of(held.starts), demand.groups.of(held.stops - 1) + 1)
+            self._unread[groups - self._first_group] = True
+        elif not isinstance(held, range):
             self._unread[demand.groups.of(held) - self._first_group] = True
         self._used = False
 
     @staticmethod
-    def memory(demand: Demand, held: RowList) -> int:
+    def memory(demand: Demand, held: Held) -> int:
         """Return what a cache of these stored rows takes."""
         return demand.stored_bytes(held) + (0 if isinstance(held, range) else held.nbytes)
 
@@ -201,7 +215,9 @@ class Cached(Fetcher):
         self._unread[reads.groups[reads.job(job)] - self._first_group], self._used = False, True
 
 
-def take_now(source: Source, stored: Rows, requests: Requests | None = None) -> Column:
+def take_now(
+    source: Source, stored: Rows, requests: Requests | None = None, crop: Crop | None = None
+) -> Column:
     """Return any rows of any source, read on this thread, after any `requests` to the disk."""
     if source.groups is None:
         # The system itself reads ahead of a map that is read in order, as a lone row may be.
@@ -216,4 +232,4 @@ def take_now(source: Source, stored: Rows, requests: Requests | None = None) -> 
         if jobs:
             jobs.reach_if_cold(job, job + 1)
         buffer.fill(reads, job)
-    return buffer.take(slots)
+    return buffer.take(slots, crop)

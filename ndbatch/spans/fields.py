@@ -68,6 +68,8 @@ class Field:
         if self.view.finish:  # It may keep little of what is gathered for it.
             stored = self.view.source.spec
             each = stored.bytes_of(range(stored.shape[0])) // max(1, stored.shape[0])
+            if self.view.crop is not None:
+                each = stored.dtype.itemsize * math.prod(map(len, self.view.crop))
             read = max(read, each * self.stored_rows)
         if self.sparse:
             return read * -(-self.dtype.itemsize // self.spec.dtype.itemsize)

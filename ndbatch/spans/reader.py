@@ -196,7 +196,8 @@ class Reader:
     @property
     def _lone(self) -> bool:
         """Whether a span has the buffer to itself, so that the next cannot be read ahead."""
-        return self._read_bound and self.budget.lone is not self.budget.paired
+        budget = self.budget
+        return (self._read_bound and budget.lone is not budget.paired) or not budget.overlaps
 
     def _opened(self, epoch: Epoch, first: int) -> Span | None:
         """Hand over the span that was read ahead, if it starts here and its files are unchanged."""

@@ -15,6 +15,7 @@ from ndbatch.spans.fields import Field
 # order is expected to decode once.
 _MANY_RANDOM_DECODES = 16
 _MANY_DECODES = 1.95
+_MANY_WINDOW_DECODES = 2.1
 _FEW_CHUNKS = 16
 
 
@@ -118,7 +119,12 @@ def repeated_decodes(fields: list[Field], plan: Plan, budget: Budget) -> tuple[s
     for fetcher in () if plan.sampled else budget.rereading:
         if not (few_spans and fetcher.demand.even):
             times = fetcher.cost(budget.lone.sample(plan.epoch(0))).decodes or 0
-            if times > most:
+            # Windows reach into the next chunk, which under "chunks" is read for them too.
+            if times > (
+                max(most, _MANY_WINDOW_DECODES)
+                if plan.decks and not fetcher.demand.single
+                else most
+            ):
                 most, worst = times, next(f for f in fields if f.view.source is fetcher.source)
     if worst is None:
         return None

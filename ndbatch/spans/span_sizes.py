@@ -70,11 +70,12 @@ class SpanSize:
         plan = epoch.plan
         alike = plan.random and not (plan.decks or plan.buckets)
         most = _SAMPLED_RANDOM_SPANS if alike else _SAMPLED_SPANS
-        taken = max(1, min(_SAMPLED_ROWS // span_rows, _STRETCHES))
+        sampled = _SAMPLED_ROWS // max((f.demand.run_count for f in self.staged), default=1)
+        taken = max(1, min(sampled // span_rows, _STRETCHES))
         start = stop = 0
         while start < epoch.end:
             spans: list[Rows] = []
-            enough = min(start + max(span_rows, _SAMPLED_ROWS // taken), epoch.end)
+            enough = min(start + max(span_rows, sampled // taken), epoch.end)
             while stop < enough and len(spans) < most // _STRETCHES:
                 spans.append(self.rows(epoch, stop))
                 stop += len(spans[-1])

@@ -2,47 +2,126 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from ndbatch.arrays import pointers_for, spelled_out
+from ndbatch.arrays import RowList, Rows, compact, is_all, pointers_for, spelled_out
 from ndbatch.lazy import cached_property
+from ndbatch.limits import require_memory
 from ndbatch.sources import Source
 from ndbatch.sources.join import join as join_sources
 from ndbatch.sources.outline import Origin
 from ndbatch.views.derived import Derived
 from ndbatch.views.join import Join
 from ndbatch.views.recipe import Recipe
-from ndbatch.views.row_maps import SingleRows
+from ndbatch.views.row_maps import Episodes, SingleRows, Windows
 from ndbatch.views.select import by_name
 from ndbatch.views.stored import Stored, Wanted
+from ndbatch.views.windows import Pad
 
 # Up to this many inputs hold their files open, and may be gathered from without a buffer.
 _FEW_INPUTS = 16
+_LISTED_ROWS = 2**24
 
 
 def concatenated(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, list[str]]:
     """Return the recipe for these end to end, and any warnings about it."""
+    if _one_source(recipes):
+        return _rows_of_one(recipes), []
+    if _windowed_alike(recipes):
+        return _windows_of_joined(recipes, join)
     recipes = _shared_columns(recipes) if join == "inner" else recipes
     # Reading goes fastest in storage order, so any other is applied to the joined rows instead.
     ascending, moved = zip(*(recipe.ascending() for recipe in recipes), strict=True)
     stored = _Concat(ascending, join)
-    own = ([len(r.rows)] if r.segments is None else r.segments for r in recipes)
-    recipe = replace(Recipe.of(stored), segments=np.concatenate([*own]).astype(np.int64))
+    recipe = replace(Recipe.of(stored), segments=_segments(recipes))
     if any(places is not None for places in moved):
         starts = pointers_for(stored.segments)
         order = (
             range(len(r.rows)) if p is None else p for r, p in zip(recipes, moved, strict=True)
         )
-        rows = np.concatenate(
-            [spelled_out(p) + start for p, start in zip(order, starts, strict=False)]
-        )
+        rows = _end_to_end(list(order), starts[:-1])
         recipe = recipe.then("[<as in the inputs>]", rows, rows=SingleRows(rows))
     return recipe, [*stored.join.warnings, *stored.join.packing_warnings()]
+
+
+def _segments(recipes: Sequence[Recipe]) -> Rows:
+    own = [[len(recipe.rows)] if recipe.segments is None else recipe.segments for recipe in recipes]
+    return np.concatenate(own).astype(np.int64)
+
+
+def _end_to_end(lists: Sequence[RowList], shifts: Iterable[int]) -> Rows:
+    count, remedy = (
+        sum(map(len, lists)),
+        "Join the inputs as they are stored, and choose rows with rows=.",
+    )
+    require_memory(f"The list of the {count:,} joined rows", 16 * count, remedy)
+    return np.concatenate([spelled_out(rows) + n for rows, n in zip(lists, shifts, strict=True)])
+
+
+def _one_source(recipes: Sequence[Recipe]) -> bool:
+    """Say whether these are only other rows of one view, and few enough to list."""
+    first = recipes[0]
+    same = (
+        r.stored is first.stored and r.crop is first.crop and r.steps is first.steps
+        for r in recipes
+    )
+    few = sum(len(recipe.rows) for recipe in recipes) <= _LISTED_ROWS
+    return len(recipes) > 1 and all(same) and few and not any(recipe.windows for recipe in recipes)
+
+
+def _rows_of_one(recipes: Sequence[Recipe]) -> Recipe:
+    """Return them as one choice of its rows, so that its files are opened once."""
+    rows = _end_to_end([recipe.rows.chosen for recipe in recipes], [0] * len(recipes))
+    text = f" and {len(recipes) - 1} more choices of its rows"
+    return recipes[0].then(text, rows, rows=SingleRows(compact(rows)), segments=_segments(recipes))
+
+
+def _windowed_alike(recipes: Sequence[Recipe]) -> bool:
+    """Say whether these are all the windows of their rows, and made with the same arguments."""
+    forms = set()
+    for recipe in recipes:
+        windows, pads = recipe.windows, [step for step in recipe.steps if isinstance(step, Pad)]
+        if (
+            not windows
+            or windows.episodes.rows is None
+            or not is_all(windows.chosen, windows.firsts[-1])
+        ):
+            return False
+        if not isinstance(windows.offsets, int | range) or (
+            pads and recipe.steps[-1] is not pads[0]
+        ):
+            return False
+        padding = pads and (repr(pads[0].value), recipe.dtype, repr(recipe.categories))
+        forms.add((windows.size, windows.stride, windows.pad, windows.offsets, padding or None))
+    return len(forms) == 1
+
+
+def _windows_of_joined(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, list[str]]:
+    """Join first and window afterwards, so that the buffer holds rows and not windows."""
+    each = [recipe.windows for recipe in recipes if recipe.windows]
+    pad = next((step for step in recipes[0].steps if isinstance(step, Pad)), None)
+    unwindowed = [
+        replace(
+            r,
+            rows=SingleRows(cast(Any, w.episodes.rows)),
+            steps=r.steps[: -1 if pad else None],
+            segments=None,
+        )
+        for r, w in zip(recipes, each, strict=True)
+    ]
+    joined, cautions = concatenated(unwindowed, join)
+    lengths, first = np.concatenate([w.episodes.lengths for w in each]), each[0]
+    episodes = Episodes.of_rows(joined.stored.outline.shape[0], joined.rows.chosen, lengths)
+    windows = replace(
+        Windows.over(episodes, first.size, first.stride, first.pad), offsets=first.offsets
+    )
+    text = f".windows({first.size}, <as in the inputs>)"
+    return joined.then(text, step=pad, rows=windows, segments=_segments(recipes)), cautions
 
 
 def _shared_columns(recipes: Sequence[Recipe]) -> Sequence[Recipe]:

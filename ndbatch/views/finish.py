@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, picked, spelled_out
-from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec, dense_array
+from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec
 from ndbatch.views.recipe import Block, Recipe
 
 
@@ -21,13 +21,12 @@ class Finish:
     stored: RowSpec
     spec: RowSpec
     #: Where the view's places are among the source's, on each later axis. `None` if they are all.
+    #: Dense rows arrive cut down to these.
     picks: list[RowList] | None
 
     def __call__(self, column: Column, rows: Rows) -> Column:
         if isinstance(column, Csr):
             column = self._columns(column)
-        elif self.picks is not None:
-            column = Dense(picked(dense_array(column), self.picks))
         if not isinstance(column, Dense):
             if not self.recipe.steps:
                 return column

@@ -49,7 +49,7 @@ class _Given(Stored):
         known = [
             zarr_folder(value),
             mapped,
-            name if isinstance(name := getattr(value, "name", None), str) else None,
+            name if isinstance(name := getattr(value, "name", None), str | int) else None,
         ]
         return Origin([self.name, str(self.outline), self._axis, columns, *known], None)
 

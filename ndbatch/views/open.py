@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def open_recipes(titled: Sequence[tuple[str, Recipe]], held_open: bool = True) -
         sharing.setdefault((recipe.stored.identity, own.time_axis, own.undecoded), []).append(place)
     views: dict[int, SourceView] = {}
     for places in sharing.values():
-        (title, first), union = titled[places[0]], reduce(_union, [wanted[p] for p in places])
+        (title, first), union = titled[places[0]], _union([wanted[place] for place in places])
         source = first.stored.open(title, union)
         if source.hints.foreign and not source.groups and (len(places) > 1 or first.windows):
             source = _Buffered(source)
@@ -62,14 +62,16 @@ def gaps_of(view: SourceView) -> Array | None:
     return gaps if gaps.any() else None
 
 
-def _union(one: Wanted, other: Wanted) -> Wanted:
-    def both(a: RowList, b: RowList) -> RowList:
-        if isinstance(a, range) and isinstance(b, range) and a == b:
-            return a
-        return compact(np.union1d(spelled_out(a), spelled_out(b)))
+def _union(every: list[Wanted]) -> Wanted:
+    def merged(*places: RowList) -> RowList:
+        if all(isinstance(each, range) for each in places) and len(set(places)) == 1:
+            return places[0]
+        return compact(np.unique(np.concatenate(list(map(spelled_out, places)))))
 
-    fields = one.fields and other.fields and tuple(dict.fromkeys(one.fields + other.fields))
-    return replace(one, axes=tuple(map(both, one.axes, other.axes)), fields=fields)
+    some = all(each.fields for each in every)
+    fields = tuple(dict.fromkeys(name for each in every for name in each.fields or ()))
+    axes = tuple(map(merged, *(each.axes for each in every)))
+    return replace(every[0], axes=axes, fields=fields if some else None)
 
 
 def _identity(rows: ViewRows) -> Hashable:
@@ -98,8 +100,9 @@ def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceVie
     if changed or masked or recipe.stored.transposed:
         finish = Finish(title, recipe, stored, spec, picks if picking else None)
     pieces = _pieces(recipe, source, spec, picks if picking else None, every_row)
+    crop = picks if picking and isinstance(stored, DenseSpec) else None
     return SourceView(
-        source, spec, pieces, None if every_row else recipe.rows, finish, _described(recipe)
+        source, spec, pieces, None if every_row else recipe.rows, finish, _described(recipe), crop
     )
 
 
@@ -145,7 +148,7 @@ def _pieces(
         return source.pieces
     windows, rows = recipe.windows, recipe.rows
     take = partial(_selected_values, source, picks)
-    sizes = (windows.size, windows.stride) if windows else (1, 1)
+    sizes = (windows.reach + 1, windows.stride) if windows else (1, 1)
     rows_before = rows.rows_before if rows.ascends else None
     return (Piece(spec, beneath=Beneath(source.pieces, rows_before, take, selected, *sizes)),)
 

@@ -32,6 +32,8 @@ class Step(ABC):
     #: As a recipe's first step: the only fields that it needs, and whether it takes undecoded text.
     fields: tuple[str, ...] | None = None
     undecoded = False
+    #: Whether it applies the stored packing.
+    unpacks = False
 
     @abstractmethod
     def apply(self, block: Block) -> None:
@@ -135,7 +137,7 @@ class Recipe:
         """What it delivers."""
         stored = self.stored.outline
         shape = (len(self.rows), *stored.shape[1:]) if self.kind == "ragged" else self.shape
-        packing = None if self.steps else stored.packing
+        packing = None if any(step.unpacks for step in self.steps) else stored.packing
         return Outline(
             self.kind, shape, self.dtype, self.categories, self.nullable, packing, stored.pad_value
         )

@@ -25,6 +25,9 @@ from ndbatch.sources import RowMap
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+#: Beyond this many steps, it is too slow to keep track of each step of each window.
+LONG_WINDOW = 32
+_SMALL_GAP = 8
 _FIRST = np.zeros(1, np.int64)
 
 
@@ -77,6 +80,21 @@ class Episodes:
     shifts: Rows | None = None
     #: The later stored axis whose places are the steps, if each stored row is an episode.
     time_axis: int | None = None
+    #: Otherwise: all the steps end to end.
+    rows: RowList | None = None
+
+    @classmethod
+    def of_rows(cls, stored_rows: int, rows: RowList, lengths: Rows) -> Episodes:
+        """Return `rows` cut into episodes of these lengths."""
+        starts = pointers_for(lengths)[:-1]
+        if not isinstance(rows, range) and len(rows):
+            breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+            if np.isin(breaks, starts).all():  # Whole episodes were chosen, so each is a run.
+                origins = at(rows, starts.clip(None, len(rows) - 1))
+                return cls(stored_rows, lengths, range(lengths.max()), origins, rows=rows)
+        return cls(
+            stored_rows, lengths, rows, None, starts if len(lengths) > 1 else None, rows=rows
+        )
 
     @property
     def unbroken(self) -> bool:
@@ -86,8 +104,8 @@ class Episodes:
     @cached_property
     def ascends(self) -> bool:
         """Whether no step lies earlier in storage than the one before it."""
-        if self.origins is None:
-            return ascends(self.line)
+        if self.origins is None or self.rows is not None:
+            return ascends(self.line if self.rows is None else self.rows)
         return ascends(self.line) and bool((np.diff(self.origins[self.lengths > 0]) > 0).all())
 
     def stored(self, episodes: Array, steps: Rows) -> Rows:
@@ -123,7 +141,7 @@ class Windows(ViewRows):
 
     @cached_property
     def run_count(self) -> int:  # type: ignore[override]
-        return 1 if self._in_runs else self.length
+        return 1 if self._read_as_run else self.length
 
     @property
     def lead(self) -> tuple[int, ...]:
@@ -132,6 +150,16 @@ class Windows(ViewRows):
     @property
     def ascends(self) -> bool:
         return super().ascends and self.episodes.ascends
+
+    @property
+    def reach(self) -> int:
+        """How far in storage a window's last step is from its first, on average."""
+        line = self.episodes.line
+        return (
+            (self.size - 1) * abs(int(line[-1]) - int(line[0])) // max(1, len(line) - 1)
+            if len(line) > 1
+            else self.size - 1
+        )
 
     def stored(self, rows: Rows) -> Rows:
         return self._stored(at(self.chosen, rows), spelled_out(self._gathered)).reshape(-1)
@@ -145,7 +173,7 @@ class Windows(ViewRows):
         return real
 
     def runs(self, rows: Rows) -> tuple[Rows, Rows]:
-        if not self._in_runs:
+        if not self._read_as_run:
             return super().runs(rows)
         ends = self._stored(
             at(self.chosen, rows), np.array([self._gathered[0], self._gathered[-1]])
@@ -201,6 +229,13 @@ class Windows(ViewRows):
     def _in_runs(self) -> bool:
         offsets = self._gathered
         return self.episodes.unbroken and isinstance(offsets, range) and offsets.step == 1
+
+    @cached_property
+    def _read_as_run(self) -> bool:
+        """Whether all from a window's first stored row to its last is buffered, any gaps too."""
+        offsets = self._gathered
+        close = isinstance(offsets, range) and 0 < offsets.step <= _SMALL_GAP
+        return self._in_runs or (self.episodes.unbroken and close and self.length > LONG_WINDOW)
 
     def _locate(self, windows: Rows) -> tuple[Rows, Rows]:
         """Return each window's episode, or the only one, and the step at which it starts."""

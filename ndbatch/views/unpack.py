@@ -48,6 +48,7 @@ class _Unpack(Step):
     numbers: Rows
     first_rows: Rows
     dtype: DType
+    unpacks = True
 
     def apply(self, block: Block) -> None:
         if len(self.packings) == 1 or not block.values.size:

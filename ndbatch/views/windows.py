@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.arrays import Array, Rows, at, pointers_for, spelled_out
+from ndbatch.arrays import Array, Rows, at, spelled_out
 from ndbatch.columns import Dense, DenseSpec
 from ndbatch.sources import Hints, Source
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.derived import Derived
 from ndbatch.views.fillna import held
 from ndbatch.views.recipe import Block, Recipe, Step, abridged
-from ndbatch.views.row_maps import Episodes, Windows
+from ndbatch.views.row_maps import LONG_WINDOW, Episodes, Windows
 from ndbatch.views.stored import Stored, Wanted, narrowed
 
 
@@ -39,8 +39,11 @@ def windowed(
         by_row and recipe.kind == "dense" and not recipe.kept_axes and recipe.added
     ):
         # Its steps are no stored rows, so its own rows are treated as stored.
-        recipe = replace(Recipe.of(Derived(recipe)), segments=recipe.segments)
+        recipe = _as_stored(recipe)
     found = _each_row(recipe) if by_row else _across_rows(recipe, episodes)
+    if length > LONG_WINDOW and not by_row and not found.unbroken and found.ascends:
+        recipe = _as_stored(recipe)  # Then each window is one run of rows.
+        found = _across_rows(recipe, episodes)
     if max(length, stride, *pad) >= 2**40:
         raise ValueError(
             f"length={length}, stride={stride} and pad={pad} must each be under 2**40."
@@ -59,7 +62,7 @@ def windowed(
     words = [str(length), *(f"{name}={value!r}" for name, value in given.items() if value)]
     words += [f"episodes={abridged(found.lengths)}"] * (not by_row and len(found.lengths) > 1)
     words += [f"pad_value={pad_value!r}"] * (pad_value is not None)
-    step = None if pad_value is None else _Pad(_padding(recipe, pad_value))
+    step = None if pad_value is None else Pad(_padding(recipe, pad_value))
     crop = list(recipe.crop)
     if (axis := found.time_axis) is not None:
         crop[axis] = range(recipe.stored.outline.shape[1 + axis])
@@ -77,6 +80,10 @@ def windowed(
 def mask_of(recipe: Recipe) -> Recipe:
     """Return the recipe for where the windows of `recipe` are not padding."""
     return replace(Recipe.of(_Mask(recipe)), segments=recipe.segments)
+
+
+def _as_stored(recipe: Recipe) -> Recipe:
+    return replace(Recipe.of(Derived(recipe)), segments=recipe.segments)
 
 
 def _across_rows(recipe: Recipe, episodes: Any) -> Episodes:
@@ -110,9 +117,9 @@ def _across_rows(recipe: Recipe, episodes: Any) -> Episodes:
             f"episodes adds up to {total}, but {recipe.name} has {count} rows. "
             f"Pass the length of each episode, in order.{ends}"
         )
-    lengths = lengths.astype(np.int64)
-    shifts = pointers_for(lengths)[:-1] if len(lengths) > 1 else None
-    return Episodes(recipe.stored.outline.shape[0], lengths, recipe.rows.chosen, shifts=shifts)
+    return Episodes.of_rows(
+        recipe.stored.outline.shape[0], recipe.rows.chosen, lengths.astype(np.int64)
+    )
 
 
 def _each_row(recipe: Recipe) -> Episodes:
@@ -141,7 +148,9 @@ def _padding(recipe: Recipe, value: Any) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _Pad(Step):
+class Pad(Step):
+    """Writes `value` over the padding."""
+
     value: Array
 
     def apply(self, block: Block) -> None:

@@ -81,7 +81,11 @@ class ProcessPool(Pool):
         for _ in range(self._size):
             with _interrupts_held():
                 self._workers.append(worker := _Worker())
-                worker.start(self._process)
+                try:
+                    worker.start(self._process)
+                except OSError as failure:
+                    words = f"Worker {len(self._workers)} cannot start: {failure.strerror}."
+                    raise OSError(failure.errno, f"{words} Lower num_workers.") from None
         ready, job, self._pickle = SimpleQueue[Any](), self._pickle, None
         self._hire(
             [partial(w.serve, job, ready, self._line.serve) for w in self._workers], "ndbatch-relay"
@@ -124,6 +128,9 @@ class _Worker:
         _CONNECTIONS.add(self._connection)
         with theirs:
             self._mailbox = shared_memory.Mailbox()
+            # Out of descriptors, loky would fail with an error that does not say so.
+            for spare in [end for _ in range(3) for end in multiprocessing.Pipe()]:
+                spare.close()
             self.process = make(args=(theirs, self._mailbox.address))
             self.process.start()
 

@@ -48,7 +48,9 @@ def test_every_way_to_read_a_source_gives_the_same_rows(kind, stored, tmp_path):
 
 def joined_batches(values):
     for buffer_bytes in (0, 900, 2**20):
-        yield from NDArrayIter(concat(values), None, 7, True, buffer_bytes=buffer_bytes).repeat(2)
+        yield from NDArrayIter(
+            concat(values, join="position"), None, 7, True, buffer_bytes=buffer_bytes
+        ).repeat(2)
 
 
 @pytest.mark.parametrize("kinds", [DENSE, sorted(SPARSE)], ids=["dense", "sparse"])

@@ -95,6 +95,17 @@ def join(rng, pair, _):
     return Pair(joined, values, pair.sparse, (*segments[0], *segments[1]))
 
 
+def join_to_itself(rng, pair, _):
+    """Other rows of one view, or all its windows twice, are joined without a source each."""
+    other = pair if pair.mask is not None or rng.integers(2) else None
+    rows = rng.integers(0, len(pair.values), 3)
+    other = other or Pair(pair.view[rows], pair.values[rows], pair.sparse, pair.view[rows].segments)
+    joined, both = concat([pair.view, other.view]), (pair, other)
+    segments = tuple(n for each in both for n in each.segments or (len(each.values),))
+    mask = np.concatenate([pair.mask] * 2) if hasattr(joined, "mask") else None
+    return Pair(joined, np.concatenate([each.values for each in both]), pair.sparse, segments, mask)
+
+
 def cache(rng, pair, folder):
     if pair.mask is not None:
         return pair
@@ -154,7 +165,7 @@ def check_together(rng, pairs):
 @pytest.mark.parametrize("kind", [kind for kind in SOURCES if kind != "jax"])
 def test_any_chain_of_views_gives_what_numpy_does(kind, stored, tmp_path):
     rng, (ranks, make) = seeded("chains", kind), SOURCES[kind]
-    operations = [index] * 5 + [window] * 3 + [cast, join, cache, encode]
+    operations = [index] * 5 + [window] * 3 + [cast, join, join_to_itself, cache, encode]
     for _ in range(ROUNDS):
         shape = (rng.integers(1, 30), *rng.integers(1, 8, rng.choice(ranks) - 1))
         x = (rng.integers(0, 100, shape) * (rng.random(shape) < 0.7)).astype(

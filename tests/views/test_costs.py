@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+import warnings
 
 import numpy as np
 import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter, concat, view
+from ndbatch.ndarray_iter import reports_of
 from tests.support import Lazy, RowByRow, same, traced_peak, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
@@ -38,6 +40,33 @@ def test_windows_decode_each_chunk_about_once(
     times, (least, greatest) = len(decodes) / (len(x) / rows), stated(it)
     assert 0.99 <= times <= most and least - 0.15 <= times <= greatest + 0.15
     assert f"view.windows({length}" in it.explain() and "[:, -1]" in it.explain()
+
+
+@pytest.mark.parametrize(
+    ("shape", "chunk", "make"),
+    [
+        ((40_000, 64), 100, lambda x: x.windows(100)),
+        ((40_000, 64), 100, lambda x: x.windows(64)),
+        ((40_000, 64), 100, lambda x: x[::4].windows(100)),
+        ((40_000, 64), 100, lambda x: concat([x[:20_000].windows(16), x[20_000:].windows(16)])),
+        ((4_000_000,), 4096, lambda x: x.windows(257, stride=256)),
+    ],
+)
+def test_chunks_stay_under_two_decodes_for_a_slow_loop_too(stored, shape, chunk, make):
+    table = view(stored(np.zeros(shape, np.float32), chunks=(chunk, *shape[1:]), compression=1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* decodes each chunk")
+        it = NDArrayIter(
+            make(table), None, 32, "chunks", "keep", buffer_bytes=2**21, num_workers=2, seed=0
+        )
+    assert all(cost.decodes < 2 for cost in reports_of(it)[0].costs)
+
+
+def test_a_narrow_view_gathers_only_its_own_part_of_a_shared_read(stored):
+    windows = view(stored(np.ones((3000, 862), np.float32), compression=1)).windows(744)
+    with traced_peak() as peak:
+        x, y = NDArrayIter(windows[:, :24], windows[:, 24:, 0], 64, buffer_bytes=2**24).next()
+    assert (x.shape, y.shape) == ((64, 24, 862), (64, 720)) and peak[0] < 1.25 * 2**24 + 32e6
 
 
 def test_an_exact_shuffle_of_windows_states_its_cost_and_names_cache(stored, decodes):

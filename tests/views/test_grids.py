@@ -57,7 +57,7 @@ def test_packed_values_stay_as_stored_unless_asked_but_not_without_a_word(years,
         same(stored[:63].read(), one["t"][:])
         assert "scale_factor and add_offset and _FillValue" in NDArrayIter(one["t"]).explain()
         with pytest.warns(UserWarning, match="differ in scale_factor"):
-            concat([one["t"], other["t"]])
+            concat([one["t"], view(other["t"]).astype("f4")])
     assert main(["inspect", str(tmp_path / "2019.nc"), "t"]) == 0
     assert "scale_factor" in capsys.readouterr().out
 
@@ -71,6 +71,8 @@ def test_packed_values_stay_as_stored_unless_asked_but_not_without_a_word(years,
         (np.uint8([1, 2, 3]), {"missing_value": [1, 3, 258]}, "f4", [np.nan, 2, np.nan]),
         (np.float32([1e20, 2]), {"missing_value": 1e20}, "f4", [np.nan, 2]),
         (np.int8([-2, -1]), {"_Unsigned": "true", "_FillValue": -1}, "f4", [254, np.nan]),
+        (np.int8([-2, 1]), {"_Unsigned": "true"}, "f4", [254, 1]),
+        (np.int8([-1, 1]), {"_Unsigned": "true", "missing_value": 255}, "f4", [np.nan, 1]),
         (np.array([1, 2], ">i2"), {}, "f4", [1, 2]),
     ],
 )

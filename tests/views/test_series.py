@@ -102,3 +102,21 @@ def test_padding_that_adds_up_to_one_less_than_the_length_lines_up_with_the_rows
     x = view(np.arange(20))
     windows = x.windows(5, episodes=[7, 1, 12], pad=(3, 1))
     same(windows[:, 3].read(), x.read())
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "chunks"])
+@pytest.mark.parametrize(("rows", "steps"), [(2, 1), (1, 3), (2, 2)])
+def test_long_windows_may_skip_steps(stored, shuffle, rows, steps):
+    x = np.arange(9000)
+    tokens = view(stored(x, chunks=(500,), compression=1))
+    windows = tokens[::rows].windows(120, stride=7, pad=(9, 4))[:, ::steps]
+    expected = windows_of([x[::rows]], 120, 7, (9, 4))[0][:, ::steps]
+    for batch in NDArrayIter(windows, None, 32, shuffle, buffer_bytes=50_000):
+        same(batch.data[0], expected[batch.index])
+
+
+def test_times_that_a_finer_unit_cannot_hold_are_an_error():
+    both = concat([np.array(["3000-01-01", "NaT"], "M8[D]"), np.array(["2000-01-01"], "M8[ns]")])
+    assert np.isnat(both[1]) and both[2] == np.datetime64("2000-01-01")
+    with pytest.raises(ValueError, match="3000-01-01"):
+        both[0]

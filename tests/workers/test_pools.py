@@ -2,9 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
-import textwrap
 import threading
 import time
 
@@ -12,63 +9,11 @@ import psutil
 import pytest
 
 from ndbatch import ArrayDataset, DataLoader
-from tests.support import ROOT, needs, our_threads
+from tests.support import needs, our_threads
+from tests.workers.scripts import alive
 
-PRELUDE = """
-import os, signal, sys, time, h5py, numpy as np, psutil
-from ndbatch import ArrayDataset, DataLoader
-# A shell's `&` has SIGINT ignored, and a script inherits that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-options = {"num_workers": 2, "thread_pool": sys.argv[1] == "threads"}
-if sys.argv[1] == "after-jax":
-    import jax
-    jax.numpy.zeros(1).block_until_ready()
-if sys.argv[1] != "fork":
-    os.register_at_fork(before=lambda: print("forked"))
-
-def workers():
-    children = psutil.Process().children(recursive=True)
-    return [c for c in children if "resource_tracker" not in " ".join(c.cmdline())]
-"""
 PROCESSES = ["fork", pytest.param("after-jax", marks=needs("jax"))]
 KINDS = [*PROCESSES, "threads"]
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Start a script that has no `__main__` guard, in a process group of its own."""
-    started = []
-
-    def start(code, kind):
-        (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(code))
-        started.append(
-            subprocess.Popen(
-                [sys.executable, "-u", "script.py", kind],
-                cwd=tmp_path,
-                env={**os.environ, "PYTHONPATH": str(ROOT)},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-            )
-        )
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-@pytest.fixture
-def run(start):
-    def run(code, kind):
-        process = start(code, kind)
-        output, errors = process.communicate(timeout=200)
-        assert (process.returncode, errors) == (0, "")
-        return output.split()
-
-    return run
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -267,13 +212,6 @@ def test_an_interrupted_or_killed_parent_leaves_nothing_behind(start, kind, how)
         time.sleep(0.05)
     assert not any(map(alive, children))
     assert not [name for name in os.listdir("/dev/shm") if f"-{process.pid}-" in name]
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize("prefetch", [0, 3])

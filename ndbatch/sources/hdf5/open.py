@@ -61,6 +61,11 @@ def checked_matrix(title: str, group: Any) -> tuple[int, ...]:
     shape = encodings.matrix_shape(title, group)
     title = f"{title}, {encodings.name(group)},"
     check_form(title, shape, "N")
+    if group["data"].ndim != 1 or group["indices"].ndim != 1:
+        raise ValueError(
+            f"{title} is not a valid CSR matrix: its data and indices need one axis "
+            "each. Build it again."
+        )
     check_pointer_count(title, group["indptr"].shape, shape[0])
     return shape
 

@@ -1,0 +1,167 @@
+"""Every file that rows come from is watched, however it was opened."""
+
+import io
+import os
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+
+from ndbatch import NDArrayIter, open_hdf5
+from ndbatch.cli import main
+from tests.support import python, same
+
+X = np.arange(1, 1 + 4000 * 64, dtype=np.float32).reshape(4000, 64)
+STORAGE = [{}, {"chunks": (100, 64)}, {"chunks": (100, 64), "compression": 1}]
+
+
+def rest_is_right(it):
+    for batch in it:
+        same(batch.data[0], X[batch.index])
+
+
+def started(dataset):
+    it = NDArrayIter(dataset, batch_size=50, buffer_bytes=50_000, num_workers=0)
+    it.next()
+    return it
+
+
+def halve(path):
+    os.truncate(path, os.path.getsize(path) // 2)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize(
+    "how", ["r+", "swmr", "stdio r+", "file object", "file object r+", "bytes"]
+)
+def test_a_file_cut_short_is_an_error_however_it_is_open(tmp_path, storage, how):
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        file.create_dataset("x", data=X, **storage)
+    mode = "r+" if how.endswith("r+") else "r"
+    with io.BytesIO(path.read_bytes()) if how == "bytes" else open(path, f"{mode}b") as stream:
+        options = {"swmr": {"swmr": True}, "stdio r+": {"driver": "stdio"}}.get(how, {})
+        with h5py.File(
+            stream if how.startswith(("file", "bytes")) else path, mode, **options
+        ) as file:
+            it = started(file["x"])
+            stream.truncate(len(path.read_bytes()) // 2) if how == "bytes" else halve(path)
+            with pytest.raises(OSError, match=r"'/x'.* has shrunk"):
+                rest_is_right(it)
+
+
+def test_a_read_only_file_that_was_cut_before_the_iterator_is_refused(stored):
+    dataset = stored(X.astype("S9"))
+    halve(dataset.file.filename)
+    with pytest.raises(OSError, match="has shrunk"):
+        NDArrayIter(dataset)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("grows_again", [False, True])
+def test_a_writable_file_may_rightly_shrink(tmp_path, storage, grows_again):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=X, **storage)
+        file["old"] = X
+    with h5py.File(path, "r+") as file:
+        it, before = started(file["x"]), os.path.getsize(path)
+        del file["old"]
+        file.flush()
+        assert os.path.getsize(path) < before
+        if grows_again:
+            kept = file.create_dataset("new", (2000,), "f4")
+            kept[0] = 1  # libhdf5 counts this before it writes it.
+            assert os.path.getsize(path) < file.id.get_filesize()
+        rest_is_right(it)
+
+
+def write_virtual(folder, names=("s0.h5", "s1.h5"), **storage):
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    for number, name in enumerate(names):
+        rows = slice(2000 * number, 2000 * number + 2000)
+        layout[rows] = h5py.VirtualSource(name, "x", (2000, 64))
+        with h5py.File(folder / os.path.basename(name), "w") as file:
+            file.create_dataset("x", data=X[rows], **storage)
+    with h5py.File(folder / "v.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    return folder / "v.h5"
+
+
+@pytest.mark.parametrize("change", [halve, os.remove])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_virtual_datasets_source_is_watched(tmp_path, change, nested):
+    path = write_virtual(tmp_path)
+    if nested:
+        layout = h5py.VirtualLayout(X.shape, X.dtype)
+        layout[:] = h5py.VirtualSource("v.h5", "x", X.shape)
+        with h5py.File(path := tmp_path / "outer.h5", "w") as file:
+            file.create_virtual_dataset("x", layout)
+    it = started(open_hdf5(path, "x"))
+    change(tmp_path / "s1.h5")
+    with pytest.raises(
+        OSError, match=r"'/x'.*s1\.h5', which holds its values, (has shrunk|is gone)"
+    ):
+        rest_is_right(it)
+
+
+@pytest.mark.parametrize("name", ["s1.h5", "/moved/away/s1.h5"])
+def test_sources_that_libhdf5_finds_give_no_warning(tmp_path, monkeypatch, name):
+    path = write_virtual(tmp_path, ("s0.h5", name))
+    monkeypatch.chdir("/")
+    with warnings.catch_warnings(), h5py.File(tmp_path / "s0.h5", "r+"):
+        warnings.simplefilter("error")
+        rest_is_right(started(open_hdf5(path, "x")))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (os.remove, "its source file 's1.h5' is missing"),
+        (halve, "s1.h5' cannot be opened"),
+        (lambda path: h5py.File(path, "w").close(), "s1.h5' has no 'x'"),
+    ],
+)
+def test_a_source_that_would_read_as_fill_values_is_warned_of(tmp_path, capsys, change, message):
+    path = write_virtual(tmp_path)
+    change(tmp_path / "s1.h5")
+    with pytest.warns(UserWarning, match=message):
+        NDArrayIter(open_hdf5(path, "x"))
+    assert main(["inspect", str(path)]) == 0 and message in capsys.readouterr().out
+
+
+def test_the_plugins_that_a_source_needs_are_loaded(tmp_path):
+    path = write_virtual(tmp_path, **pytest.importorskip("hdf5plugin").Zstd())
+    code = "import sys, ndbatch; print(ndbatch.open_hdf5(sys.argv[1], 'x').read().sum(dtype=int))"
+    assert int(python(code, path)) == X.sum(dtype=int)
+
+
+def test_a_virtual_dataset_that_draws_on_itself_is_refused(stored):
+    def write(file):
+        layout = h5py.VirtualLayout((4,), "i4")
+        layout[:] = h5py.VirtualSource(".", "x", (4,))
+        file.create_virtual_dataset("x", layout)
+
+    with pytest.raises(ValueError, match="draws on itself"):
+        NDArrayIter(stored(write))
+
+
+def test_external_storage_is_watched(stored, tmp_path):
+    raw = str(tmp_path / "values.bin")
+    dataset = stored(X, external=[(raw, 0, X.nbytes)])
+    it = started(dataset)
+    halve(raw)
+    with pytest.raises(OSError, match=r"values\.bin', which holds its values, has shrunk"):
+        rest_is_right(it)
+    with pytest.warns(UserWarning, match=r"values\.bin' is too short"):
+        NDArrayIter(dataset)
+
+
+def test_a_dangling_external_link_names_the_missing_file(tmp_path, capsys):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.update({"demo_0/x": [1], "m/data": [1], "m/indices": [0]})
+        for key in ("demo_1", "m/indptr"):
+            file[key] = h5py.ExternalLink("gone.h5", "/there")
+    for key in ("demo_1", "demo_1/x", "demo_*/x", "m"):
+        with pytest.raises((KeyError, ValueError), match=r"'/there' in the file 'gone\.h5'"):
+            open_hdf5(path, key)
+    assert main(["inspect", str(path)]) == 0 and "'gone.h5'" in capsys.readouterr().out
