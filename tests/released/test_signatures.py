@@ -12,7 +12,7 @@ from tests.released.record import SIGNATURES, public_names, signature
 
 RECORDS = json.loads(SIGNATURES.read_text())
 DOORS = ("ndbatch.keras", "ndbatch.mxnet")
-ADDED = ("View", "concat", "view")
+ADDED = {"View", "concat", "view", "__copy__"}
 WIDENED = {
     "(path_or_paths_or_glob, key)": (
         "(path_or_paths_or_glob, key, *, axis=0, join=None, unpack=False)"
@@ -31,7 +31,7 @@ def test_the_public_names_and_their_signatures_are_as_recorded(name):
         if (key.startswith(name) if name in DOORS else not key.startswith(DOORS))
     }
     found = {key: signature(item) for key, item in public_names(module)}
-    assert {key: text for key, text in found.items() if key.split(".")[1] not in ADDED} == {
+    assert {key: text for key, text in found.items() if not set(key.split(".")) & ADDED} == {
         key: WIDENED.get(text, text) for key, text in recorded.items()
     }
 
