@@ -63,6 +63,11 @@ class Plan:
         """Whether rows are drawn at random."""
         return bool(self.shuffle or self.weights)
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the rows only ascend, or only descend."""
+        return not (self.random or self.buckets or self.sampled) and self.selection.ordered
+
     @cached_property
     def batch_rows(self) -> int:
         """The number of rows in this part's largest batch."""

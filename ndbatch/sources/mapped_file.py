@@ -118,7 +118,9 @@ class MappedMatrix(Source):
         pointers = pointers_for(lengths)
         pointers = pointers.astype(index_dtype(pointers[-1], *outline.shape))
         super().__init__(
-            spec := CsrSpec(outline.shape, outline.dtype, pointers), _HINTS, reads=files
+            spec := CsrSpec(outline.shape, outline.dtype, pointers, outline.sparse_class),
+            _HINTS,
+            reads=files,
         )
         data, indices = (
             files[0].array(spec.working_dtype),

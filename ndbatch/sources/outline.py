@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import scipy.sparse
+
 from ndbatch.arrays import DType
 from ndbatch.columns import CsrSpec, DenseSpec, RaggedSpec, RowSpec
 from ndbatch.sources.packing import Packing
@@ -25,6 +27,8 @@ class Outline:
     packing: Packing | None = None
     #: What ragged rows are padded with.
     pad_value: Any = 0
+    #: scipy's class for sparse rows.
+    sparse_class: Any = scipy.sparse.csr_matrix
 
     @classmethod
     def of(cls, spec: RowSpec) -> Outline:
@@ -33,7 +37,7 @@ class Outline:
             shape = (spec.shape[0], 0, *spec.shape[2:])
             return cls("ragged", shape, spec.dtype, pad_value=spec.pad_value.item())
         if isinstance(spec, CsrSpec):
-            return cls("sparse", spec.shape, spec.dtype)
+            return cls("sparse", spec.shape, spec.dtype, sparse_class=spec.kind)
         assert isinstance(spec, DenseSpec)
         return cls("dense", spec.shape, spec.dtype, spec.categories, spec.missing is not None)
 

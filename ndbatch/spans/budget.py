@@ -8,25 +8,25 @@ and the rest is for blocks and row pointers.
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ndbatch.arrays import spelled_out
-from ndbatch.columns import Csr, CsrSpec, UnevenSpec, object_bytes
+from ndbatch.columns import UnevenSpec, object_bytes
 from ndbatch.limits import fits, physical_bytes, require_memory
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import JOB_BYTES, Source
+from ndbatch.spans.caching import NUMBERS_SHARE, cache_all, cache_small, cached_bytes
 from ndbatch.spans.demand import Demand
 from ndbatch.spans.fetchers import SLOT_BYTES, Cached, Cost, Direct, Fetcher, Staged, take_now
 from ndbatch.spans.fields import Field
-from ndbatch.spans.held import RUN_BYTES, Held
+from ndbatch.spans.held import RUN_BYTES
 from ndbatch.spans.lookahead import Requests
 from ndbatch.spans.pipeline import PINNED_BYTES, Pipeline
 from ndbatch.spans.span_sizes import SpanSize
+from ndbatch.spans.sparse_shares import with_share
 from ndbatch.workers import usable_cores
 
-_NUMBERS_SHARE = _SCRATCH_SHARE = 1 / 8
+_SCRATCH_SHARE = 1 / 8
 _SCRATCH_BYTES = 24 * 2**20
 _BLOCKS_BYTES = 4 * 2**20
 _POINTERS_BYTES = 6 * 2**20
@@ -51,11 +51,10 @@ _BLOCKS_A_THREAD = 32
 _MOST_JOB_GROWTH = 4
 # Reading a span ahead halves the spans. That is always done unless it costs this much decoding.
 _DEAR_HALVING = 1.3
-_SPLIT_DECKS = 1.01
 # Under a shuffle it does so once a whole-buffer span has this many rows of each group.
 _DEAR_GROUP_ROWS = 1.25
-# The size of chosen sparse columns is estimated from this many rows, and taken as a little more.
-_SAMPLED_ROWS, _SHARE_MARGIN = 16, 1.15
+# More decoding than this shows that halved spans split some decks.
+_SPLIT_DECKS = 1.01
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def allocate(
     threads = _threads(sources, num_workers, buffer_bytes)
     job_room = min(_scratch_room(buffer_bytes) // max(1, threads), buffer_bytes // 2)
     every_demand = [_demand(source, own, plan, job_room) for source, own in fields_of.items()]
-    every_demand = [_with_share(demand, plan, buffer_bytes) for demand in every_demand]
+    every_demand = [with_share(demand, plan, buffer_bytes) for demand in every_demand]
     demands = [demand for demand in every_demand if demand.source.groups]
     row_bytes = sum(field.row_bytes(plan.selection) for field in fields) + _ROW_NUMBER_BYTES
     objects = {demand.source: demand.object_bytes for demand in demands}
@@ -130,13 +129,13 @@ def allocate(
     room = buffer_bytes - min(int(buffer_bytes * _POINTERS_SHARE), pointers)
 
     # To decode once for all epochs is worth more than transforming far ahead.
-    held = _cache_all(demands, plan, room)
+    held = cache_all(demands, plan, room)
     if held:
-        spare = int(room * (1 + _NUMBERS_SHARE)) - _cached_bytes(held)
+        spare = int(room * (1 + NUMBERS_SHARE)) - cached_bytes(held)
         ahead_bytes = min(ahead_bytes, max(spare, _BLOCKS_BYTES))
     else:
         room = max(0, room - ahead_bytes)
-        held = _cache_small(demands, plan, int(room * side_share))
+        held = cache_small(demands, plan, int(room * side_share))
     staged = tuple(Staged(demand) for demand in demands if demand not in held)
     every = (*map(Direct, every_demand), *staged, *map(Cached, held, held.values()))
     fetchers = {fetcher.source: fetcher for fetcher in every}
@@ -148,7 +147,7 @@ def allocate(
         size = SpanSize(blocks * block_batches)
         return Budget(threads, block_batches, ahead_bytes, fetchers, requests, size, size)
 
-    room -= _cached_bytes(held)
+    room -= cached_bytes(held)
     paired = lone = _span_size(staged, plan, room, 1)
     if 2 * plan.batch_rows * lone.row_bytes > room:
         threads = ahead_bytes = 0
@@ -194,30 +193,6 @@ def _demand(source: Source, fields: list[Field], plan: Plan, job_room: int) -> D
     return Demand(source, row_maps, object_bytes(partial(take_now, source), rows))
 
 
-def _with_share(demand: Demand, plan: Plan, buffer_bytes: int) -> Demand:
-    """Estimate how much of a sparse matrix its chosen columns are, if the whole would not fit."""
-    source, spec = demand.source, demand.source.spec
-    if not (source.groups and isinstance(spec, CsrSpec) and spec.bounded):
-        return demand
-    extent = demand.extent(plan.selection)
-    if (whole := demand.stored_bytes(extent)) <= buffer_bytes:
-        return demand
-    share = sampled_share(source, extent)
-    # Neighbouring rows can be unlike the rest, and a scan gains nothing from longer spans.
-    useful = not _in_order(plan) or whole * share <= buffer_bytes
-    return replace(demand, share=share) if useful else demand
-
-
-def sampled_share(source: Source, rows: range) -> float:
-    """Return about how much of their bound these rows of a sparse source store."""
-    sample, spec = spelled_out(rows[:: -(-len(rows) // _SAMPLED_ROWS)]), source.spec
-    with suppress(Exception):  # The batch that needs the row will report it.
-        found = take_now(source, sample)
-        assert isinstance(found, Csr) and isinstance(spec, CsrSpec)
-        return min(1.0, _SHARE_MARGIN * (len(found.data) + 1) / (spec.values_in(sample) + 1))
-    return 1.0
-
-
 def buffer_for_all_cores(source: Source) -> int:
     """Return the smallest buffer that has room for every thread that helps to read a source."""
     scratch = min(source.hints.threads, usable_cores()) * source.hints.scratch_bytes
@@ -241,7 +216,7 @@ def _scratch_room(buffer_bytes: int) -> int:
 
 def _requests(demands: list[Demand], plan: Plan, buffer_bytes: int) -> dict[Source, Requests]:
     # The system itself reads ahead of a map that is read in order, and with less work.
-    scanned = _in_order(plan) and plan.parts == 1 and plan.size == len(plan.selection.extent())
+    scanned = plan.in_order and plan.parts == 1 and plan.size == len(plan.selection.extent())
     paged = [
         d
         for d in demands
@@ -258,54 +233,9 @@ def requests_for(demand: Demand, room: int) -> Requests:
     return Requests(demand, room, size if held else None)
 
 
-def _in_order(plan: Plan) -> bool:
-    return not (plan.random or plan.buckets or plan.sampled) and plan.selection.ordered
-
-
-def _cached_bytes(held: dict[Demand, Held]) -> int:
-    return sum(map(Cached.memory, held, held.values()))
-
-
-def _cache_all(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, Held]:
-    """Return the stored rows to cache of every source, or nothing if they do not all fit."""
-    if not all(demand.source.hints.stable for demand in demands):
-        return {}
-    # A run of rows is the faster to gather from, even if some of them are not selected.
-    held: dict[Demand, Held] = {demand: demand.extent(plan.selection) for demand in demands}
-    if _cached_bytes(held) > room:
-        held = {demand: _least_held(demand, plan, room) for demand in demands}
-    fit = sum(map(Demand.stored_bytes, held, held.values())) <= room
-    return held if fit and _cached_bytes(held) <= room * (1 + _NUMBERS_SHARE) else {}
-
-
-def _cache_small(demands: list[Demand], plan: Plan, room: int) -> dict[Demand, Held]:
-    """Return the stored rows to cache of the smallest sources, such as labels."""
-    held: dict[Demand, Held] = {}
-    for demand in sorted(demands, key=lambda demand: demand.row_bytes(plan.selection)):
-        if demand.source.hints.stable:
-            rows = _least_held(demand, plan, room)
-            if (memory := Cached.memory(demand, rows)) <= room:
-                held[demand], room = rows, room - memory
-    return held
-
-
-def _least_held(demand: Demand, plan: Plan, room: int) -> Held:
-    """Return the selection's extent or its own stored rows, whichever takes less memory."""
-    selection, extent = plan.selection, demand.extent(plan.selection)
-    # Rows that cannot fit are not worth listing, nor are those that are the whole extent.
-    needs = demand.each_row(selection, scattered=False)
-    row_bytes = max(demand.row_bytes(selection) * needs.stored, SLOT_BYTES + needs.layout_bytes)
-    listed = len(selection) * row_bytes <= room
-    whole = demand.plain and isinstance(selection.rows, range) and len(selection) == len(extent)
-    if not listed or whole:
-        return extent
-    own = demand.stored(selection.every())
-    return own if Cached.memory(demand, own) < Cached.memory(demand, extent) else extent
-
-
 def _span_size(staged: tuple[Staged, ...], plan: Plan, room: int, at_once: int) -> SpanSize:
     """Return spans such that `at_once` of them fill `room`, if their rows are of average size."""
-    demands, scattered = [fetcher.demand for fetcher in staged], not (plan.decks or _in_order(plan))
+    demands, scattered = [fetcher.demand for fetcher in staged], not (plan.decks or plan.in_order)
     needs = {demand: demand.each_row(plan.selection, scattered) for demand in demands}
     row_bytes = sum(round(own.stored * d.row_bytes(plan.selection)) for d, own in needs.items())
     row_bytes += sum(
@@ -321,14 +251,14 @@ def _span_size(staged: tuple[Staged, ...], plan: Plan, room: int, at_once: int) 
     )
     # Sorting a span is over before its rows arrive.
     peak = (at_once - 1) * row_bytes + max(row_bytes, _SORTING_BYTES) + numbers
-    rows = room // max(at_once * row_bytes, int(peak / (1 + _NUMBERS_SHARE)))
+    rows = room // max(at_once * row_bytes, int(peak / (1 + NUMBERS_SHARE)))
     return SpanSize(max(1, -(-rows // plan.batch_size)), at_once, staged, row_bytes)
 
 
 def _group_bytes(demand: Demand, plan: Plan, room: int, row_bytes: int) -> int:
     """Return each row's share of the numbers for a span's row groups."""
     every = _GROUP_BYTES * (len(demand.extent(plan.selection)) // demand.groups.rows)
-    if plan.decks or _in_order(plan) or every <= room * _UNCOUNTED_GROUPS_SHARE:
+    if plan.decks or plan.in_order or every <= room * _UNCOUNTED_GROUPS_SHARE:
         return _GROUP_BYTES // demand.groups.rows
     # Scattered rows visit every group of the source, or else one each.
     return min(_GROUP_BYTES, every * (row_bytes + _GROUP_BYTES) // max(1, room))
@@ -344,7 +274,7 @@ def _decoded_once(demand: Demand, plan: Plan, leader: Field | None, size: SpanSi
     if plan.decks:
         leads = leader is not None and leader.view.source is source
         return leads and demand.even and plan.size <= span_rows * plan.decks.each * plan.parts
-    return _in_order(plan)
+    return plan.in_order
 
 
 def _visits_most_groups(demand: Demand, plan: Plan, size: SpanSize) -> bool:

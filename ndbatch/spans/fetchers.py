@@ -131,18 +131,16 @@ class Staged(Fetcher):
             times = counter.regular_times(sample.plan, rows) if counter else None
             return Cost("staged", self.memory(np.broadcast_to(0, rows)) * sample.at_once, times)
         for span, weight in sample.spans:
-            if not (self.demand.single or isinstance(self.source.spec, UnevenSpec)):
-                held = self.demand.stored(span)  # For these the jobs make no difference.
-                memory, reads = max(memory, Cached.memory(self.demand, held)), None
-            else:
+            if self.demand.single or isinstance(self.source.spec, UnevenSpec):
                 memory = max(memory, self.memory(span))
-                held, _, reads = (
-                    self._layout(span, sample.plan.batch_size)
-                    if counter
-                    else (range(0), None, None)
-                )
+                if counter:
+                    held, _, reads = self._layout(span, sample.plan.batch_size)
+                    counter.add(held, reads, weight)
+                continue
+            held = self.demand.stored(span)  # For dense windows the jobs make no difference.
+            memory = max(memory, Cached.memory(self.demand, held))
             if counter:
-                counter.add(held, reads, weight)
+                counter.add(held, None, weight)
         return Cost(
             "staged", memory * sample.at_once, counter.times(sample.plan) if counter else None
         )

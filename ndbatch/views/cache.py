@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from ndbatch.arrays import holds_numbers
-from ndbatch.columns import Column
+from ndbatch.columns import Column, CsrSpec
 from ndbatch.sources import SourceView
 from ndbatch.sources.hdf5.handle import absolute, stamp
-from ndbatch.spans.budget import sampled_share
 from ndbatch.spans.scan import scan_view
+from ndbatch.spans.sparse_shares import sampled_share
 from ndbatch.views.copies import Copy, CopyFolder
 from ndbatch.views.open import open_recipes
 from ndbatch.views.recipe import Recipe
@@ -27,6 +27,8 @@ from ndbatch.views.row_maps import SingleRows
 
 # The errors that are the folder's fault.
 _FOLDER_FAULTS = {"EACCES", "EPERM", "EROFS", "ENOSPC", "EDQUOT", "EFBIG", "ENOTDIR", "EEXIST"}
+# Below this size, the bound on chosen sparse columns will do for their size.
+_UNSAMPLED_BYTES = 2**26
 
 
 def cached(recipe: Recipe, folder: Any, key: Any) -> Recipe:
@@ -113,18 +115,12 @@ def _build(copy: CopyFolder, recipe: Recipe, files: list[str] | None) -> None:
 
 
 def _expected_bytes(view: SourceView) -> int:
-    spec, source = view.spec, view.source
-    size = spec.bytes_of(range(spec.shape[0]))
-    if not getattr(source.spec, "bounded", False):
+    spec, stored = view.spec, view.source.spec
+    size, rows = spec.bytes_of(range(spec.shape[0])), range(stored.shape[0])
+    if size < _UNSAMPLED_BYTES or not (isinstance(stored, CsrSpec) and stored.bounded):
         return size
-    stored = (
-        source.spec.bytes_of(range(source.spec.shape[0])) * spec.shape[0] // source.spec.shape[0]
-    )
-    return (
-        size
-        if size < 2**26
-        else min(size, int(stored * sampled_share(source, range(source.spec.shape[0]))))
-    )
+    whole = stored.bytes_of(rows) * spec.shape[0] / len(rows)
+    return min(size, int(whole * sampled_share(view.source, rows)))
 
 
 def _with_progress(blocks: Iterator[Column], rows: int) -> Iterator[Column]:

@@ -25,6 +25,7 @@ from ndbatch.views.windows import Pad
 
 # Up to this many inputs hold their files open, and may be gathered from without a buffer.
 _FEW_INPUTS = 16
+# Choices of one view's rows are joined as a list, up to this many.
 _LISTED_ROWS = 2**24
 
 
@@ -55,10 +56,8 @@ def _segments(recipes: Sequence[Recipe]) -> Rows:
 
 
 def _end_to_end(lists: Sequence[RowList], shifts: Iterable[int]) -> Rows:
-    count, remedy = (
-        sum(map(len, lists)),
-        "Join the inputs as they are stored, and choose rows with rows=.",
-    )
+    count = sum(map(len, lists))
+    remedy = "Join the inputs as they are stored, and choose rows with rows=."
     require_memory(f"The list of the {count:,} joined rows", 16 * count, remedy)
     return np.concatenate([spelled_out(rows) + n for rows, n in zip(lists, shifts, strict=True)])
 
@@ -124,16 +123,22 @@ def _windows_of_joined(recipes: Sequence[Recipe], join: str | None) -> tuple[Rec
     return joined.then(text, step=pad, rows=windows, segments=_segments(recipes)), cautions
 
 
+def _tables(recipes: Sequence[Recipe]) -> bool:
+    """Say whether these are columns with names, of which some have dtypes of their own."""
+    some = any(recipe.stored.tabular and not recipe.steps for recipe in recipes)
+    return some and all(recipe.columns and recipe.kind == "dense" for recipe in recipes)
+
+
 def _shared_columns(recipes: Sequence[Recipe]) -> Sequence[Recipe]:
     """Drop from tables what an inner join would, since it has no say in their dtype."""
-    if not all(recipe.stored.tabular and not recipe.steps for recipe in recipes):
+    if not _tables(recipes):
         return recipes
     names = [recipe.columns or [] for recipe in recipes]
     everywhere = set(names[0]).intersection(*names)
     shared = [name for name in names[0] if name in everywhere]
     once = all(len(set(own)) == len(own) for own in names)
     with suppress(TypeError, ValueError):  # Columns that cannot be side by side are refused later.
-        if shared and once:
+        if shared and once and all(isinstance(name, str) for name in shared):
             return [by_name(recipe, shared) for recipe in recipes]
     return recipes
 
@@ -141,7 +146,7 @@ def _shared_columns(recipes: Sequence[Recipe]) -> Sequence[Recipe]:
 class _Concat(Stored):
     def __init__(self, recipes: Sequence[Recipe], how: str | None) -> None:
         self._inputs, self._how = list(map(Derived, recipes)), how
-        self.tabular = all(r.stored.tabular and not r.steps for r in recipes)
+        self.tabular = _tables(recipes)
         self.transposed = any(recipe.stored.transposed for recipe in recipes)
         self.in_open_file = any(each.in_open_file for each in self._inputs)
         segments = [len(recipe.rows) for recipe in recipes]

@@ -82,12 +82,10 @@ class CopyFolder:
 
     def open(self, title: str, held_open: bool) -> Source:
         """Return the copy's rows."""
-        outline, gone = (
-            self.outline,
-            OSError(
-                f"Cannot read {title}: its copy in {str(self.path)!r} has been removed, cut short "
-                "or replaced. Call .cache() again."
-            ),
+        outline = self.outline
+        gone = OSError(
+            f"Cannot read {title}: its copy in {str(self.path)!r} has been removed, cut short or "
+            "replaced. Call .cache() again."
         )
         if not self.is_whole():
             raise gone

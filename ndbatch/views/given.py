@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +9,12 @@ import scipy.sparse
 
 from ndbatch.lazy import cached_property
 from ndbatch.memmaps import place_in_file, reduce_array
-from ndbatch.sources import Source, hdf5, open_source, tables, wrappers
+from ndbatch.sources import Source, hdf5, open_source, tables
 from ndbatch.sources.layouts import layout_for, row_axis
 from ndbatch.sources.outline import Origin, Outline
-from ndbatch.sources.tables.stack import table_dtype
 from ndbatch.sources.zarr_groups import zarr_folder, zarr_gene_names
 from ndbatch.views.stored import Stored, Wanted, narrowed
+from ndbatch.views.tables import Table
 
 _TITLE = "The input of view()"
 
@@ -29,7 +26,7 @@ def given(value: Any, axis: int, title: str = _TITLE) -> Stored:
     if scipy.sparse.issparse(value) and value.ndim == 2 and axis in (1, -1):
         return _Object(title, value.T, 0)
     if tables.is_table(value) and not tables.is_one_array(value) and axis in (0, -2):
-        return _Table(value)
+        return Table(value)
     return _Object(title, value, axis)
 
 
@@ -46,11 +43,8 @@ class _Given(Stored):
         # Two inputs may be cached under one key, so the name has what else is known of this one.
         value, columns = self._value, ascii(self.columns)
         mapped = isinstance(value, np.ndarray) and place_in_file(value)
-        known = [
-            zarr_folder(value),
-            mapped,
-            name if isinstance(name := getattr(value, "name", None), str | int) else None,
-        ]
+        name = getattr(value, "name", None)
+        known = [zarr_folder(value), mapped, name if isinstance(name, str | int) else None]
         return Origin([self.name, str(self.outline), self._axis, columns, *known], None)
 
 
@@ -119,82 +113,3 @@ class _Reduced:
 
     def __reduce__(self) -> Any:
         return self._way
-
-
-class _Table(_Given):
-    """A table whose columns have dtypes of their own. One that is not chosen is never refused."""
-
-    tabular = True
-
-    def __init__(self, value: Any) -> None:
-        self._value, dtypes, nullable = value, [], False
-        for place in range(len(self.columns)):
-            dtypes.append(np.dtype(object))
-            with suppress(TypeError, ValueError):
-                own = Outline.of(self.column(place).spec)
-                nullable |= own.nullable
-                if len(own.shape) == 1 and own.categories is None:
-                    dtypes[-1] = own.dtype
-        shape = (len(value), len(dtypes))
-        super().__init__(value, 0, Outline("dense", shape, table_dtype(dtypes), None, nullable))
-
-    @cached_property
-    def columns(self) -> list[Any]:
-        return [name for name, _ in self._openers]
-
-    def column(self, place: int, title: str = "") -> Source:
-        """Return one column's source."""
-        if place not in self._opened:
-            name, opener = self._openers[place]
-            self._opened[place] = opener(
-                title or f"Column {name!r} of {self._value.__class__.__name__}"
-            )
-        return self._opened[place]
-
-    def stack(self, title: str, places: Any) -> Source:
-        """Return some columns side by side."""
-        chosen = [(self.columns[place], partial(self.column, place)) for place in places]
-        return tables.stacked(title, len(self._value), chosen, "N")
-
-    def open(self, title: str, wanted: Wanted) -> Source:
-        source = wrappers.converted(title, self.stack(title, wanted.axes[0]), self.outline.dtype)
-        return narrowed(title, source, replace(wanted, axes=(range(len(wanted.axes[0])),)))
-
-    def of_columns(self, names: str | list[str]) -> Stored:
-        return _Columns(self, names)
-
-    @cached_property
-    def _openers(self) -> list[tuple[Any, tables.Opener]]:
-        return tables.columns_of(self._value)
-
-    @cached_property
-    def _opened(self) -> dict[int, Source]:
-        return {}
-
-
-class _Columns(Stored):
-    """One column of a table, or several."""
-
-    def __init__(self, table: _Table, names: str | list[str]) -> None:
-        self._table, self._names, self.tabular = table, names, not isinstance(names, str)
-        super().__init__(table.name, Outline.of(self._source.spec))
-
-    @cached_property
-    def _source(self) -> Source:
-        table, place_of = self._table, {n: place for place, n in enumerate(self._table.columns)}
-        if isinstance(self._names, str):
-            return table.column(place_of[self._names])
-        return table.stack(table.name, [place_of[name] for name in self._names])
-
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        return None if isinstance(self._names, str) else self._names
-
-    def open(self, title: str, wanted: Wanted) -> Source:
-        return narrowed(title, self._source, wanted)
-
-    def origin(self) -> Origin:
-        return self._table.origin()
-
-    def of_columns(self, names: str | list[str]) -> Stored:
-        return _Columns(self._table, names)

@@ -8,7 +8,6 @@ from contextlib import closing
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from ndbatch.arrays import as_slice, pointers_for, scipy_holds
 from ndbatch.columns import Column, Csr, RaggedRows, dense_array
@@ -62,6 +61,6 @@ def read(recipe: Recipe) -> Any:
 def _no_rows(recipe: Recipe) -> Any:
     outline = recipe.outline
     if recipe.kind == "sparse":
-        return scipy.sparse.csr_matrix(outline.shape, dtype=outline.dtype)
+        return outline.sparse_class(outline.shape, dtype=outline.dtype)
     values = np.empty(outline.shape[1:], outline.dtype)
     return ragged_of(values, np.zeros(1, np.int64), np.array(outline.pad_value, outline.dtype))

@@ -138,9 +138,8 @@ class Recipe:
         stored = self.stored.outline
         shape = (len(self.rows), *stored.shape[1:]) if self.kind == "ragged" else self.shape
         packing = None if any(step.unpacks for step in self.steps) else stored.packing
-        return Outline(
-            self.kind, shape, self.dtype, self.categories, self.nullable, packing, stored.pad_value
-        )
+        outline = replace(stored, kind=self.kind, shape=shape, dtype=self.dtype, packing=packing)
+        return replace(outline, categories=self.categories, nullable=self.nullable)
 
     @property
     def columns(self) -> list[Any] | None:

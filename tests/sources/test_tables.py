@@ -81,6 +81,12 @@ def test_the_advice_for_a_table_that_is_refused_works(library):
     assert whole(view(rounded)["id"]).tolist() == COLUMNS["id"]
 
 
+def test_a_frame_of_one_dtype_is_joined_to_one_with_more_columns():
+    frames = pd.DataFrame({"a": [1]}), pd.DataFrame({"t": ["x"], "a": [2]})
+    both = concat(frames, join="inner")
+    assert (both.read().tolist(), both.dtype, both["a"].dtype) == ([[1], [2]], "i8", "i8")
+
+
 @pytest.mark.parametrize("library", NESTING)
 def test_lists_of_numbers_are_ragged_rows(library):
     rows = [[1, 2], [], [3, 4, 5]]

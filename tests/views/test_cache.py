@@ -73,6 +73,11 @@ def test_a_copy_keeps_names_codes_and_segments(folder):
     assert (numbers["a"].read().tolist(), codes.read().tolist()) == ([1, 2, 2, 1], [0, -1, -1, 0])
 
 
+def test_a_copy_keeps_scipys_class(folder):
+    copy = view(scipy.sparse.csr_array(X[:9])).cache(folder, key="v1")
+    assert type(NDArrayIter(copy).next().data[0]) is type(copy[:0].read()) is scipy.sparse.csr_array
+
+
 def test_other_views_of_one_source_get_other_copies(source, folder):
     x, long = open_hdf5(source, "x")[:2000], np.arange(2000) ** 2 % 2000
     other = np.where(np.arange(2000) == 1000, 1, long)
