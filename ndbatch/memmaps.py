@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Array
+from ndbatch.descriptors import open_twin
 
 
 def reduce_array(array: Array, mode: str = "c") -> Any:
@@ -28,8 +29,9 @@ def reduce_array(array: Array, mode: str = "c") -> Any:
     high = start + sum(reach for reach in reaches if reach > 0) + array.itemsize
     if low < 0 or high > whole.nbytes:
         return NotImplemented
-    if isinstance(whole, np.memmap) and whole.mode != "c" and (inode := _inode(whole)) is not None:
-        place = (os.fspath(whole.filename or ""), inode, mode, whole.offset, whole.nbytes)
+    if isinstance(whole, np.memmap) and whole.mode != "c" and (stat := _stat(whole)):
+        identity = _identity(stat, timed=mode == whole.mode == "r")
+        place = (os.fspath(whole.filename or ""), identity, mode, whole.offset, whole.nbytes)
         return _mapped, (*place, array.shape, array.dtype, start, array.strides)
     if high - low >= array.nbytes:
         return NotImplemented
@@ -55,8 +57,8 @@ def _whole(array: Array) -> Array:
     return array
 
 
-def _inode(mapped: np.memmap[Any, Any]) -> int | None:
-    """Return the number of the mapped file, if its name still leads to it."""
+def _stat(mapped: np.memmap[Any, Any]) -> os.stat_result | None:
+    """Return the state of the mapped file, if its name still leads to it."""
     if not mapped.filename or not os.path.exists(mapped.filename):
         return None
     stat = os.stat(mapped.filename)
@@ -65,20 +67,24 @@ def _inode(mapped: np.memmap[Any, Any]) -> int | None:
             low, high = (int(end, 16) for end in line.split()[0].split("-"))
             if low <= mapped.ctypes.data < high:
                 same = line.rstrip("\n").endswith(f" {os.path.realpath(mapped.filename)}")
-                return stat.st_ino if same else None
-    if os.name != "posix":  # Windows lets nobody replace a mapped file.
-        return stat.st_ino
-    for descriptor in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
-        with suppress(OSError):  # The map holds a descriptor of its file.
-            if os.path.samestat(os.fstat(int(descriptor)), stat):
-                return stat.st_ino
-    return None
+                return stat if same else None
+    # Windows lets nobody replace a mapped file. Elsewhere the map holds a descriptor of it.
+    return stat if os.name != "posix" or open_twin(stat) else None
 
 
-def _mapped(path: str, inode: int, mode: Any, offset: int, size: int, *view: Any) -> Array:
+def _identity(stat: os.stat_result, timed: bool) -> tuple[int, ...]:
+    """A file's number can be used again once nothing maps it, as after a pickle was stored."""
+    return (stat.st_ino, stat.st_size, stat.st_mtime_ns) if timed else (stat.st_ino,)
+
+
+def _mapped(
+    path: str, identity: tuple[int, ...], mode: Any, offset: int, size: int, *view: Any
+) -> Array:
     with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_ino != inode:
-            raise OSError(f"{path!r} has been replaced since it was mapped. Map it again.")
+        if _identity(os.fstat(file.fileno()), len(identity) > 1) != identity:
+            raise OSError(
+                f"{path!r} has been replaced or changed since it was mapped. Map it again."
+            )
         return _over(np.memmap(file, np.uint8, mode, offset, (size,)), *view)
 
 

@@ -120,6 +120,14 @@ def test_like_groups_and_like_files_are_folded(tmp_path, capsys):
     assert f"95 alike, of 2 to 20 rows, and {5 * sum(range(2, 21)):,} in all" in rest
 
 
+def test_what_is_packed_otherwise_or_of_another_width_is_not_folded(tmp_path, capsys):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for n in range(1, 6):
+            file.create_dataset(f"t{n}", data=[1]).attrs["scale_factor"] = n
+            write_csr(file, f"m{n}", scipy.sparse.csr_matrix((2, n)))
+    assert main(["inspect", str(tmp_path / "a.h5")]) == 0 and len(entries(capsys)) == 10
+
+
 def test_category_names_and_packing_are_shown_and_no_index_is_built(tmp_path, capsys, monkeypatch):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.update({"kind/codes": [0], "kind/categories": [f"k{n}" for n in range(20)]})

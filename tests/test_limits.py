@@ -52,8 +52,9 @@ def test_a_tiny_file_that_declares_absurd_sizes_is_refused_under_a_cap(tmp_path)
         file.create_dataset("wide", (4, 10**15), "f4", chunks=(1, 1024), compression=1)
         file.create_dataset("wide text", (4, 10**7), h5py.string_dtype(), chunks=(1, 1024))
         file.create_dataset("tall", (10**15, 2), "f4", chunks=(1024, 2), compression=1)
+        file.create_dataset("tiny chunks", (10, 10**8), "u1", chunks=(1, 1), compression=1)
         file.create_dataset("chunk", (10**9,), "f4", chunks=(10**9,), compression=1)
-        for rows in (2 * 10**8, 10**12):
+        for rows in (10**8, 2 * 10**8, 10**12):
             file.create_dataset(f"vlen {rows}", (rows,), h5py.vlen_dtype("i4"), chunks=(1024,))
         matrix(file, "long indptr", (10, 10), indptr=10**11)
         matrix(file, "many rows", (10**11 - 1, 10), indptr=10**11)

@@ -11,7 +11,7 @@ from tests.support import ROOT, python
 
 LAYERS = {"plan", "sources", "batchify", "adapters", "workers"}
 SHARED = {"allocation", "arguments", "arrays", "batch", "casting", "columns", "lazy", "storage"}
-SHARED |= {"limits", "memmaps", "text"}
+SHARED |= {"descriptors", "limits", "memmaps", "text"}
 THIN_DOORS = ("mxnet.py", "keras.py", "cli.py")
 ONLY_IMPORTER = {
     "h5py": "sources/hdf5/",
@@ -43,7 +43,14 @@ def test_the_shared_types_import_only_each_other():
     edges = {
         (re.split("[/.]", name)[0], path[1]) for name, path in imports() if path[0] == "ndbatch"
     }
-    assert {a for a, _ in edges} >= SHARED - {"arguments", "arrays", "lazy", "limits", "text"}
+    assert {a for a, _ in edges} >= SHARED - {
+        "arguments",
+        "arrays",
+        "descriptors",
+        "lazy",
+        "limits",
+        "text",
+    }
     assert [(a, b) for a, b in edges if a in SHARED and b not in SHARED] == []
 
 

@@ -13,6 +13,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ from ndbatch.workers.pools import Died, Pool, Stuck, ThreadPool, Ticket
 
 # A process that is killed is gone within this, unless it waits for a disk that does not answer.
 _REAPING_SECONDS = 5.0
+_POLL_SECONDS = 0.2
 # The parent's ends of all connections. A forked worker closes them, or they would never end.
 _CONNECTIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -136,6 +138,8 @@ class _Worker:
 
     def serve(self, job: bytes | None, ready: SimpleQueue[Any], serve: Callable[..., None]) -> None:
         """Wait for the process to be ready, and then relay tasks to it until the pool ends."""
+        if hasattr(signal, "pthread_sigmask"):  # A program may let this signal end it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         with self._connection, self._mailbox:
             try:
                 self._ask(job or b"")
@@ -151,9 +155,13 @@ class _Worker:
     def _ask(self, message: bytes) -> Any:
         with suppress(EOFError, OSError):
             self._connection.send_bytes(message)
-            return self._connection.recv()
-        with suppress(OSError):
-            self.process.join(_REAPING_SECONDS)
+            # A process that the worker has started may keep the connection open after it.
+            while not (answered := self._connection.poll(_POLL_SECONDS)):
+                if self.process.exitcode is not None:
+                    break
+            if answered:
+                return self._connection.recv()
+        _reap(self.process)
         code = self.process.exitcode
         names = {-int(each): each.name for each in signal.Signals}
         raise Died(f"{names.get(code, 'EXIT')}({code})")
@@ -173,8 +181,16 @@ def _end(workers: list[_Worker]) -> None:
                 with suppress(psutil.Error, OSError):
                     descendant.kill()
     for process in started:
-        with suppress(OSError):
-            process.join(_REAPING_SECONDS)
+        _reap(process)
+
+
+def _reap(process: Any) -> None:
+    """Wait for a process that is ending. `join` would wait for its children too."""
+    deadline = time.monotonic() + _REAPING_SECONDS
+    while process.exitcode is None and time.monotonic() < deadline:
+        time.sleep(0.001)
+    if process.exitcode is not None:
+        process.join()  # Now it only takes it off multiprocessing's list.
 
 
 @contextmanager

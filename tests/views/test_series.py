@@ -31,6 +31,14 @@ def test_windows_over_ten_billion_tokens_start_at_once(tmp_path, stride, shuffle
     (tmp_path / "corpus.bin").unlink()
 
 
+def test_a_pickled_map_is_not_read_from_a_later_file_of_that_name(tmp_path):
+    np.save(path := tmp_path / "x.npy", np.ones(9))
+    stored = pickle.dumps(view(np.load(path, mmap_mode="r")))
+    np.save(path, np.arange(10))
+    with pytest.raises(OSError, match="replaced or changed"):
+        pickle.loads(stored)
+
+
 @pytest.mark.parametrize("count", [3, 40])
 @pytest.mark.parametrize("across", [False, True])
 def test_npy_shards_are_joined_with_concat(tmp_path, count, across):

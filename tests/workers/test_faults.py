@@ -118,6 +118,25 @@ def test_without_memory_files_a_worker_that_is_killed_as_it_sends_is_an_error(ru
     assert run(code, "fork") == ["True", "True"]
 
 
+@pytest.mark.parametrize("setup", ["signal.signal(signal.SIGPIPE, signal.SIG_DFL)", "forks = True"])
+def test_a_worker_that_is_killed_between_epochs_is_an_error(run, setup):
+    code = """
+        def sample(n):
+            if forks and not n and not os.fork():  # It keeps the worker's connection open.
+                os.close(1), os.close(2), time.sleep(5), os._exit(0)
+            return n
+        loader = DataLoader(ArrayDataset(range(4)).transform(sample), 1, num_workers=1, timeout=3)
+        list(loader)
+        (worker,) = psutil.Process().children()
+        worker.kill(), time.sleep(0.2)
+        try:
+            list(loader)
+        except RuntimeError as error:
+            print("SIGKILL(-9)" in str(error))
+    """
+    assert run(code, "fork", f"forks = False\n{setup}\n") == ["True"]
+
+
 def test_workers_end_with_a_killed_parent_though_getppid_never_changes(start):
     code = """
         import threading

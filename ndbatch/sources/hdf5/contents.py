@@ -14,6 +14,7 @@ import numpy as np
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.files import find
 from ndbatch.sources.hdf5.filters import filters_of
+from ndbatch.sources.hdf5.open import checked_matrix
 from ndbatch.sources.hdf5.variable_length import values_dtype
 from ndbatch.sources.packing import ATTRIBUTES
 from ndbatch.text import as_text
@@ -113,14 +114,28 @@ def _datasets(item: Any) -> list[tuple[str, Any]]:
 def _entry(names: tuple[Any, ...], item: Any) -> Entry:
     datasets = dict([] if item is None else _datasets(item))
     likeness = [
-        (name, _type(d), (d.shape or ())[1:], d.shape == (), bool(d.chunks), _filters(d))
+        (
+            name,
+            _type(d),
+            (d.shape or ())[1:],
+            d.shape == (),
+            bool(d.chunks),
+            _filters(d),
+            _packing(d),
+        )
         for name, d in datasets.items()
     ]
     # What is in other files may be missing, and that has to be said of each.
     alone = item is None or any(d.is_virtual or d.external for d in datasets.values())
     counted = next((datasets[n] for n in ("", "indptr", "codes", "values") if n in datasets), None)
     rows = counted.shape[0] - ("indptr" in datasets) if counted is not None and counted.shape else 0
-    return Entry(names, object() if alone else tuple(likeness), [rows])
+    width = None
+    if "indptr" in datasets:
+        try:
+            width = checked_matrix("", item)[1]
+        except (OSError, TypeError, ValueError):
+            alone = True
+    return Entry(names, object() if alone else (*likeness, width), [rows])
 
 
 def _folded(entries: list[Entry], depth: int) -> list[Entry]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import io
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import h5py
+
+from ndbatch.sources.libraries import package_of
 
 
 def size_of_file_object(file: Any) -> Callable[[], int] | None:
@@ -29,25 +29,28 @@ def size_of_file_object(file: Any) -> Callable[[], int] | None:
     stream = ctypes.cast(address, ctypes.py_object).value
 
     def size() -> int:
-        with suppress(AttributeError, io.UnsupportedOperation):
-            return os.fstat(stream.fileno()).st_size
         stream.seek(0, os.SEEK_END)
         return int(stream.tell())
 
-    return size
+    # To find its end, a compressed stream is decoded whole.
+    return (
+        None
+        if package_of(type(stream)) in ("bz2", "compression", "gzip", "lzma", "zipfile")
+        else size
+    )
 
 
-def is_cut(dataset: Any, size: int) -> bool:
-    """Say whether a file that has just shrunk to `size` has lost values of `dataset`.
+def is_cut(dataset: Any, before: int, size: int) -> bool:
+    """Say whether a file that has shrunk from `before` to `size` has lost values of `dataset`.
 
     libhdf5 itself shortens a file that it writes. What it believes the size to be also counts what
-    it has not written yet, so where that is more, the dataset's own storage decides.
+    it has not written yet, so where that has changed, the dataset's own storage decides.
     """
     file = dataset.file
-    if size >= file.id.get_filesize():
+    if size >= (believed := file.id.get_filesize()):
         return False
-    if dataset.dtype.hasobject or dataset.is_virtual or not size:
-        return True  # Its values may be anywhere in the file.
+    if believed == before or not size:  # Then it was not libhdf5 that shortened it.
+        return True
     try:
         if dataset.chunks is None:
             return bool((dataset.id.get_offset() or 0) + dataset.id.get_storage_size() > size)

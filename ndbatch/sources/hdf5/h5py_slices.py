@@ -15,14 +15,17 @@ from ndbatch.columns import DenseSpec, object_bytes
 from ndbatch.sources.hdf5.grouped import STRIDE, GroupedDataset, groups_holding
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import StoredPlaces
+from ndbatch.sources.hdf5.sizes import require_some_chunks
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
-from ndbatch.sources.tiles import Tile, tiles
+from ndbatch.sources.tiles import Tile, grid, tiles
 from ndbatch.storage import Piece
 from ndbatch.text import as_text
 
 # Reading this much more costs about as much as one more call of h5py.
 _SLICE_BYTES = 2**16
+# libhdf5 holds at least this much for each chunk of a read, however small the chunk is.
+_CHUNK_BYTES = 2**8
 _OBJECT_GROUP_BYTES = 4 * JOB_BYTES
 
 
@@ -67,6 +70,9 @@ class SlicedDataset(GroupedDataset):
     def read_into(self, rows: RowList, out: Array) -> None:
         if self._tiles is None:  # A row may be far wider than any crop that is read of it.
             trailing = self.spec.shape[1 : len(self._chunk)]
+            with self._handle.opened() as dataset:
+                count = math.prod(grid(trailing, self._chunk[1:]))
+                require_some_chunks("The input", dataset, _CHUNK_BYTES * count)
             self._tiles = list(tiles(trailing, self._chunk[1:], self._tile_chunks))
         self._read_tiles(rows, self._tiles, out)
 
@@ -120,7 +126,7 @@ class SlicedDataset(GroupedDataset):
     def _divide(self, rows: int, row_bytes: int, trailing: tuple[int, ...]) -> int:
         """Set the groups and the tiles, and return what a group reads of one chunk."""
         size = rows * math.prod(self._chunk[1:]) * (row_bytes // max(1, math.prod(trailing)))
-        self._tile_chunks = JOB_BYTES // max(1, size)
+        self._tile_chunks = JOB_BYTES // max(_CHUNK_BYTES, size)
         self._tiles = None if all(trailing) else []
         self.groups = RowGroups(rows, rows * row_bytes)
         return size

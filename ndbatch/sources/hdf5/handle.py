@@ -57,8 +57,10 @@ class Handle:
         self._size = self._size_of(self._stat)
         #: The other files that hold its values, if there are any.
         self.linked: LinkedFiles | None = None
-        if self.read_only and self._stat and self.file_size < file.id.get_filesize():
-            raise self._shrunk(file.id.get_filesize(), self.file_size)
+        if self._size is not None and self._size < (believed := file.id.get_filesize()):
+            follows_a_writer = file.id.get_intent() & h5py.h5f.ACC_SWMR_READ
+            if self.read_only or (follows_a_writer and is_cut(dataset, 0, self._size)):
+                raise self._shrunk(believed, self._size)
 
     def __str__(self) -> str:
         return self._name
@@ -88,7 +90,7 @@ class Handle:
         if not self.dataset.id.valid:
             raise self._closed()
         if (size := self._size_of(now)) is not None and self._size is not None:
-            if size < self._size and (self.read_only or is_cut(self.dataset, size)):
+            if size < self._size and (self.read_only or is_cut(self.dataset, self._size, size)):
                 raise self._shrunk(self._size, size)
             self._size = size
         if (

@@ -163,7 +163,7 @@ def _typed(title: str, handle: Handle) -> Handle:
         ) from None
     sizes.require_chunks(title, dataset := handle.dataset)
     if dataset.is_virtual or dataset.external:
-        handle.linked = LinkedFiles.of(dataset, load_plugins)
+        handle.linked = LinkedFiles(dataset, load_plugins)
         if faults := list(dict.fromkeys(handle.linked.faults)):
             others = f" (and {len(faults) - 1} more such faults)" * (len(faults) > 1)
             warnings.warn(

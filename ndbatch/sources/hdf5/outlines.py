@@ -84,5 +84,5 @@ def files_of(item: Any) -> list[str]:
     )
     for dataset in datasets:
         if isinstance(dataset, h5py.Dataset):
-            paths += map(os.path.realpath, [dataset.file.filename, *LinkedFiles.of(dataset).paths])
+            paths += map(os.path.realpath, [dataset.file.filename, *LinkedFiles(dataset).paths])
     return list(dict.fromkeys(paths))

@@ -36,14 +36,26 @@ def require_whole(title: str, dataset: Any, count: int | None = None) -> None:
 
 def require_written(title: str, dataset: Any, size: int) -> None:
     """Refuse a dataset of which `size` bytes are needed, if those are many and mostly absent."""
-    if size <= _MOST_UNWRITTEN_BYTES or dataset.is_virtual or dataset.external:
-        return
-    share = float(dataset.id.get_storage_size() > 0)
-    if dataset.chunks:
-        share = dataset.id.get_num_chunks() / math.prod(grid(dataset.shape, dataset.chunks))
     each = dataset.dtype.itemsize + OBJECT_BYTES * (dataset.dtype.kind in "OS")
-    if share * dataset.size * each < size / 16:
+    if size > _MOST_UNWRITTEN_BYTES and _written_share(dataset) * dataset.size * each < size / 16:
         raise ValueError(
             f"{title} needs {size / 1e6:,.0f} MB of {encodings.name(dataset)}, whose shape is "
             f"{dataset.shape}, and nearly all of that was never written. Write the file again."
         )
+
+
+def require_some_chunks(title: str, dataset: Any, size: int) -> None:
+    """Refuse an index of `size` bytes, if that is many and the dataset is all but absent."""
+    if size > _MOST_UNWRITTEN_BYTES and _written_share(dataset) < 1 / 1024:
+        raise ValueError(
+            f"{title}, {encodings.name(dataset)}, has the shape {dataset.shape}, and nearly all of "
+            "that was never written. Write the file again, at the size of its data."
+        )
+
+
+def _written_share(dataset: Any) -> float:
+    if dataset.is_virtual or dataset.external:
+        return 1.0
+    if not dataset.chunks:
+        return float(dataset.id.get_storage_size() > 0)
+    return float(dataset.id.get_num_chunks() / math.prod(grid(dataset.shape, dataset.chunks)))

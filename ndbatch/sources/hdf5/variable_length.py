@@ -13,7 +13,7 @@ import numpy as np
 from ndbatch.arrays import Array, DType, Rows, is_number, pointers_for, runs_of
 from ndbatch.columns import RaggedRows, RaggedSpec
 from ndbatch.limits import require_memory
-from ndbatch.sources.hdf5 import allow_list
+from ndbatch.sources.hdf5 import allow_list, sizes
 from ndbatch.sources.hdf5.chunk_index import list_chunks, stored_raw
 from ndbatch.sources.hdf5.filters import Decoder
 from ndbatch.sources.hdf5.grouped import groups_holding
@@ -63,6 +63,7 @@ class RaggedDataset(Source):
             _INDEX_BYTES * len(dataset),
             remedy,
         )
+        sizes.require_some_chunks(title, dataset, 8 * len(dataset))
         self._handle, self._verifier = handle, ChunkVerifier(handle, 0)
         self._chunk_rows = rows = dataset.chunks[0] if dataset.chunks else max(1, len(dataset))
         self._places, self._heaps = StoredPlaces(handle, 0), HeapPlaces(handle, [])
@@ -114,8 +115,8 @@ class RaggedDataset(Source):
             each, runs, done = [], [], 0
             for elements in self._stored_elements():
                 each.append(elements["length"].copy())
-                sizes = each[-1].astype(np.int64) * itemsize
-                runs.append(HeapPlaces.runs(done, elements["heap"].astype(np.int64), sizes))
+                row_bytes = each[-1].astype(np.int64) * itemsize
+                runs.append(HeapPlaces.runs(done, elements["heap"].astype(np.int64), row_bytes))
                 done += len(elements)
             self._heaps = HeapPlaces(self._handle, runs)
             return np.concatenate(each, dtype=np.int64)[:count]

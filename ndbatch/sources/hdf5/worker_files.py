@@ -116,7 +116,10 @@ def _file(opening: _Opening) -> Any:
             h5py.h5pl.append(folder)
     slots, size, policy = opening.chunk_cache
     options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": policy}
-    file = h5py.File(opening.path, "r", swmr=opening.swmr, locking=opening.locking, **options)
+    try:
+        file = h5py.File(opening.path, "r", swmr=opening.swmr, locking=opening.locking, **options)
+    except OSError:  # HDF5 1.14.2 does not report that the parent turned locking off.
+        file = h5py.File(opening.path, "r", swmr=opening.swmr, locking=False, **options)
     if ((stat := os.stat(opening.path)).st_dev, stat.st_ino) != opening.identity:
         raise OSError(f"{opening.path!r} was replaced while the workers started. Open it again.")
     return file

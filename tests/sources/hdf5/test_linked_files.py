@@ -1,5 +1,6 @@
 """Every file that rows come from is watched, however it was opened."""
 
+import gzip
 import io
 import os
 import warnings
@@ -50,11 +51,40 @@ def test_a_file_cut_short_is_an_error_however_it_is_open(tmp_path, storage, how)
                 rest_is_right(it)
 
 
-def test_a_read_only_file_that_was_cut_before_the_iterator_is_refused(stored):
-    dataset = stored(X.astype("S9"))
-    halve(dataset.file.filename)
-    with pytest.raises(OSError, match="has shrunk"):
-        NDArrayIter(dataset)
+@pytest.mark.parametrize("how", ["path", "swmr", "file object"])
+def test_a_read_only_file_that_was_cut_before_the_iterator_is_refused(tmp_path, how):
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        file["x"] = X.astype("S9")
+    with (
+        open(path, "rb") as stream,
+        h5py.File(stream if how == "file object" else path, swmr=how == "swmr") as file,
+    ):
+        dataset = file["x"]
+        halve(path)
+        with pytest.raises(OSError, match="has shrunk"):
+            NDArrayIter(dataset)
+
+
+def test_text_in_a_writable_file_outlasts_a_deletion_and_new_metadata(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(x=["a", "bc"], old=X)
+        file.flush()
+        it = NDArrayIter(file["x"], None, 2)
+        del file["old"]
+        file.flush()
+        file.create_group("g")
+        assert it.next().data[0].tolist() == ["a", "bc"]
+
+
+def test_a_compressed_stream_is_not_decoded_again_to_be_measured(stored, monkeypatch):
+    with open(stored(X).file.filename, "rb") as plain:
+        stream = gzip.GzipFile(fileobj=io.BytesIO(gzip.compress(plain.read(), 1)))
+    with h5py.File(stream) as file:
+        dataset, seeks, seek = file["x"], [], gzip.GzipFile.seek
+        it = started(dataset)
+        monkeypatch.setattr(gzip.GzipFile, "seek", lambda *a: seeks.append(a[2:]) or seek(*a))
+        rest_is_right(it)
+    assert seeks and (os.SEEK_END,) not in seeks
 
 
 @pytest.mark.parametrize("storage", STORAGE)
@@ -87,7 +117,7 @@ def write_virtual(folder, names=("s0.h5", "s1.h5"), **storage):
     return folder / "v.h5"
 
 
-@pytest.mark.parametrize("change", [halve, os.remove])
+@pytest.mark.parametrize("change", [halve, os.remove, lambda path: h5py.File(path, "w").close()])
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_virtual_datasets_source_is_watched(tmp_path, change, nested):
     path = write_virtual(tmp_path)
@@ -102,6 +132,33 @@ def test_a_virtual_datasets_source_is_watched(tmp_path, change, nested):
         OSError, match=r"'/x'.*s1\.h5', which holds its values, (has shrunk|is gone)"
     ):
         rest_is_right(it)
+
+
+def test_sources_are_found_after_a_chdir_and_may_move_once_they_are_open(tmp_path, monkeypatch):
+    (folder := tmp_path / "here").mkdir()
+    write_virtual(folder)
+    monkeypatch.chdir(folder)
+    with h5py.File("v.h5") as file, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        monkeypatch.chdir("/")
+        rest_is_right(it := started(file["x"]))
+        folder.rename(tmp_path / "there")
+        rest_is_right(it)
+        halve(tmp_path / "there/s1.h5")
+        with pytest.raises(OSError, match="has shrunk"):
+            rest_is_right(it)
+
+
+def test_a_source_that_many_mappings_share_is_followed_once(stored):
+    def write(file):
+        file["0"] = np.arange(4)
+        for layer in range(1, 15):
+            layout = h5py.VirtualLayout((4,), int)
+            for row in range(4):
+                layout[row] = h5py.VirtualSource(".", str(layer - 1), (4,))[row]
+            file.create_virtual_dataset("x" if layer == 14 else str(layer), layout)
+
+    same(NDArrayIter(stored(write), None, 4).next().data[0], np.arange(4))
 
 
 @pytest.mark.parametrize("name", ["s1.h5", "/moved/away/s1.h5"])

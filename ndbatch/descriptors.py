@@ -1,0 +1,15 @@
+"""Finding a file among those that this process has open."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+
+def open_twin(stat: os.stat_result) -> os.stat_result | None:
+    """Return the present state of a file that was once `stat`, if it is open, whatever its name."""
+    for descriptor in os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ():
+        with suppress(OSError):
+            if os.path.samestat(now := os.fstat(int(descriptor)), stat):
+                return now
+    return None
