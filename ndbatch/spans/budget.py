@@ -29,6 +29,8 @@ from ndbatch.workers import usable_cores
 _SCRATCH_SHARE = 1 / 8
 _SCRATCH_BYTES = 24 * 2**20
 _BLOCKS_BYTES = 4 * 2**20
+# Smaller blocks are mostly Python's work, which threads cannot share.
+_SHARED_BLOCK_BYTES = 2**18
 _POINTERS_BYTES = 6 * 2**20
 # Row pointers beyond that come out of the buffer, but leave at least half of it to the rows.
 _POINTERS_SHARE = 1 / 2
@@ -76,6 +78,8 @@ class Budget:
     rereading: tuple[Staged, ...] = ()
     #: Whether an epoch's first span is read during the last of the epoch before.
     across_epochs: bool = False
+    #: If threads gather from sources that need no buffer: the blocks that one is handed at once.
+    blocks_a_call: int = 0
 
     @property
     def overlaps(self) -> bool:
@@ -120,10 +124,8 @@ def allocate(
 
     side_share = _SIDE_SHARE_WITH_DECKS if plan.decks else _SIDE_SHARE
     ahead_bytes = 0
-    # Handing a block to a thread costs more than gathering it, unless it is large and there are
-    # several threads, or the user knows better.
-    gathered_ahead = not demands and (num_workers or (threads > 1 and batch_bytes >= _BLOCKS_BYTES))
-    if threads and (pipeline.transform is not None or gathered_ahead):
+    # Handing a block to a thread costs more than gathering it, unless the user knows better.
+    if threads and (pipeline.transform is not None or (num_workers and not demands)):
         ahead_bytes = int(buffer_bytes * side_share) if demands else buffer_bytes
     pointers = max(0, sum(demand.source.spec.index_bytes for demand in demands) - _POINTERS_BYTES)
     room = buffer_bytes - min(int(buffer_bytes * _POINTERS_SHARE), pointers)
@@ -145,7 +147,17 @@ def allocate(
         blocks = _SPAN_ROWS // (block_batches * plan.batch_size)
         blocks = max(1, blocks, _BLOCKS_A_THREAD * threads * bool(ahead_bytes))
         size = SpanSize(blocks * block_batches)
-        return Budget(threads, block_batches, ahead_bytes, fetchers, requests, size, size)
+        budget = Budget(threads, block_batches, ahead_bytes, fetchers, requests, size, size)
+        # Several threads do gain if each is handed many blocks at once.
+        call_bytes = max(_BLOCKS_BYTES, block_bytes := block_batches * batch_bytes)
+        shared = threads > 1 and not (demands or ahead_bytes) and block_bytes >= _SHARED_BLOCK_BYTES
+        if (
+            shared
+            and not any(source.hints.foreign for source in sources)
+            and 3 * threads * call_bytes <= buffer_bytes + _SCRATCH_BYTES
+        ):
+            return replace(budget, blocks_a_call=call_bytes // block_bytes)
+        return budget
 
     room -= cached_bytes(held)
     paired = lone = _span_size(staged, plan, room, 1)

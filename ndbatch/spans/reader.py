@@ -6,7 +6,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -88,7 +88,11 @@ class Reader:
         self.pipeline, self.budget, self._made_from = pipeline, budget, made_from
         #: The field whose chunks are shuffled.
         self.leader = leader
-        self._singly = pipeline.idle and budget.block_batches == 1 and not budget.ahead_bytes
+        self._singly = (
+            pipeline.idle
+            and budget.block_batches == 1
+            and not (budget.ahead_bytes or budget.blocks_a_call)
+        )
         # The largest block prepared so far. What a transform makes cannot be known beforehand.
         self._block_bytes = 0
         # glibc hands freed memory back, to be faulted in again for the next block or job, until it
@@ -241,6 +245,9 @@ class Reader:
         """Yield each block with the call that prepares it, or that waits for a thread to."""
         room, most = self.budget.ahead_bytes, _BLOCKS_AHEAD_A_THREAD * self.budget.threads
         blocks = span.requested(span.blocks(self.budget.block_batches))
+        if self.budget.blocks_a_call:
+            yield from _in_calls(crew, span, blocks, self.budget.blocks_a_call, most)
+            return
         gathers = self.pipeline.transform is None and bool(self.budget.paired.staged)
         # A loop that waits for reads has the time to gather its own blocks.
         if not room or (gathers and self._read_bound):
@@ -265,6 +272,29 @@ class Reader:
         prepared = prepare()
         self._block_bytes = max(self._block_bytes, self.pipeline.size_of(prepared[0]), 1)
         return prepared
+
+
+def _in_calls(
+    crew: Crew, span: Span, blocks: Iterator[range], count: int, depth: int
+) -> Iterator[tuple[range, Callable[[], Prepared]]]:
+    """As `Reader._preparations`, with `depth` calls ahead that each prepare `count` blocks."""
+
+    def several(own: list[range]) -> deque[Prepared]:
+        done: deque[Prepared] = deque()
+        with suppress(Exception):  # The loop's thread prepares that block again, and raises.
+            done.extend(map(span.prepare, own))
+        return done
+
+    ahead: deque[tuple[list[range], Call[deque[Prepared]]]] = deque()
+    while True:
+        while len(ahead) < depth and (own := list(islice(blocks, count))):
+            ahead.append((own, crew.call(partial(several, own), urgent=True)))
+        if not ahead:
+            return
+        own, call = ahead.popleft()
+        done = call.result()
+        for block in own:
+            yield block, done.popleft if done else partial(span.prepare, block)
 
 
 class _Stopwatch:

@@ -165,6 +165,17 @@ def test_a_copy_that_is_cut_under_an_iterator_is_an_error_and_no_crash(source, f
             it.next()
 
 
+def test_threads_gather_from_a_copy_in_order_and_fail_at_the_batch_at_fault(folder, monkeypatch):
+    monkeypatch.setattr("ndbatch.spans.budget.usable_cores", lambda: 2)
+    x = np.arange(20_000 * 200).reshape(-1, 200) % 100
+    x[17_000, 0] = 1000
+    it = NDArrayIter(view(x).cache(folder, key="v1").astype("i1"), None, 100)
+    assert "2 worker threads" in it.explain()
+    same(np.concatenate([it.next().data[0] for _ in range(170)]), x[:17_000])
+    with pytest.raises(OverflowError, match="1000"):
+        it.next()
+
+
 def test_nothing_else_in_the_folder_is_touched(source, folder):
     open_hdf5(source, "x").cache(folder)
     others = [folder / "values.bin", folder / "ndbatch-notes", files(folder)[0].with_name("mine")]
