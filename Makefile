@@ -12,6 +12,7 @@ DEMO := .venvs/demo
 NEWEST := .venvs/test
 OLDEST := .venvs/oldest
 ANNBATCH := .venvs/annbatch
+TENSORFLOW := .venvs/tensorflow
 
 # Python compiles and keeps the few modules that are used. pip would compile all of torch and JAX.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,7 +20,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest bench strongest views cold warm beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench strongest views cold warm beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -43,6 +44,10 @@ test-jax: $(NEWEST)/ready
 
 test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python -m pytest -m "not once"
+
+# TensorFlow holds h5py to old versions, and once it is imported workers are not forked.
+test-tensorflow: $(TENSORFLOW)/ready
+	$(TENSORFLOW)/bin/python -m pytest tests/loops/test_keras_backends.py -k tensorflow
 
 bench: $(NEWEST)/bench $(OLDEST)/ready
 	$(NEWEST)/bin/python -m benchmarks --write
@@ -89,6 +94,11 @@ $(NEWEST)/bench: $(NEWEST)/ready
 $(ANNBATCH)/ready: setup.cfg Makefile
 	$(ANNBATCH_PYTHON) $(VENV)
 	$(INSTALL) -e . 'annbatch[zarrs,numba]'
+	touch $@
+
+$(TENSORFLOW)/ready: setup.cfg Makefile
+	$(PYTHON) $(VENV)
+	$(INSTALL) -e . tensorflow-cpu pytest pytest-timeout
 	touch $@
 
 $(OLDEST)/ready: setup.cfg Makefile

@@ -3,8 +3,10 @@
 from ndbatch import batchify
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.batchify.containers import DataContainer, collate
+from ndbatch.data_iter import DataIter, ResizeIter
 from ndbatch.data_loader import DataLoader
 from ndbatch.ndarray_iter import NDArrayIter
+from ndbatch.prefetching_iter import PrefetchingIter
 from ndbatch.samples.datasets import ArrayDataset, Dataset
 from ndbatch.sources import Ragged
 from ndbatch.views import View, concat, open_hdf5, view
@@ -14,10 +16,13 @@ __all__ = [
     "DataBatch",
     "DataContainer",
     "DataDesc",
+    "DataIter",
     "DataLoader",
     "Dataset",
     "NDArrayIter",
+    "PrefetchingIter",
     "Ragged",
+    "ResizeIter",
     "View",
     "batchify",
     "collate",

@@ -128,7 +128,7 @@ class DataBatch:
         lengths: dict[str, Any] | None = None,
         _schema: Schema | None = None,
     ) -> None:
-        self.data, self.label = _listed("data", data), _listed("label", label)
+        self.data, self.label = listed("data", data), listed("label", label)
         self.lengths = dict(lengths or {})
         if mask is not None:
             self.mask = mask
@@ -183,6 +183,17 @@ class DataBatch:
         """A `DataDesc` for each array in `label`."""
         return self._describe(self.label, slice(self._schema.data_count, None))
 
+    def keys(self) -> list[str]:
+        """Return the names of the data and then the labels, so that `dict(batch)` works."""
+        names, _, count = self._schema
+        if (count, len(set(names))) != (len(self.data), len(self.data) + len(self.label)):
+            raise ValueError(
+                f"The batch has the names {list(names)} for {len(self.data)} data and "
+                f"{len(self.label)} label arrays. Give each a name of its own, with provide_data "
+                "and provide_label, or use .data and .label."
+            )
+        return list(names)
+
     def to(self, device: Any, non_blocking: bool = False) -> DataBatch:
         """Return a batch of torch tensors with everything on `device`."""
         if not any(hasattr(array, "to") for array in self):
@@ -214,7 +225,8 @@ class DataBatch:
             raise KeyError(
                 f"The batch has no input named {name!r}. Use one of {list(names)}, or .data[0]."
             )
-        return (self.data + self.label)[names.index(name)]
+        place, count = names.index(name), self._schema.data_count
+        return self.data[place] if place < count else self.label[place - count]
 
     def __repr__(self) -> str:
         data, label = (
@@ -253,7 +265,15 @@ class DataBatch:
         ]
 
 
-def _listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
+def given_mask(batch: Any) -> Any:
+    """Return any batch's `mask`, or None if it could only be guessed from the first array."""
+    if isinstance(batch, DataBatch) and batch._origin is None:
+        return vars(batch).get("mask")
+    return getattr(batch, "mask", None)
+
+
+def listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
+    """Return a batch's data or labels, which came as `argument`, as a list."""
     if arrays is not None and not isinstance(arrays, list | tuple):
         raise TypeError(
             f"{argument} is a {type(arrays).__name__}, but DataBatch takes a list of arrays. "

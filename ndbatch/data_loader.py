@@ -5,20 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sized
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, Generic, Literal, NoReturn
 
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.adapters import open_adapter
+from ndbatch.adapters import Backend, open_adapter
 from ndbatch.arrays import Rows, native
 from ndbatch.batchify.functions import Stack, checked
 from ndbatch.inputs import open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.plan import Plan, Sampled, Selection, weigh
-from ndbatch.samples.datasets import by_row, plain_arrays
-from ndbatch.samples.delivery import deliver
+from ndbatch.samples import torch_keywords
+from ndbatch.samples.datasets import Sample, by_row, plain_arrays, takes_keys
+from ndbatch.samples.delivery import Delivery
+from ndbatch.samples.fetching import reads_batches
 from ndbatch.samples.maker import Maker
 from ndbatch.samples.reader import ArrayReader, SampleReader, Workers
 from ndbatch.sources import Hints
@@ -29,7 +30,7 @@ from ndbatch.stream import Batches
 _TAILS = ("keep", "discard", "rollover", "roll_over")
 
 
-class DataLoader(Loader[Any]):
+class DataLoader(Loader[Any], Generic[Sample]):
     """Mini-batches from a dataset that gives one sample at a time. Each `for` is one epoch.
 
     >>> samples = [{"x": n, "name": name} for n, name in enumerate("abc")]
@@ -37,16 +38,17 @@ class DataLoader(Loader[Any]):
     [{'x': array([0, 1]), 'name': ['a', 'b']}, {'x': array([2]), 'name': ['c']}]
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`. A table is read by row.
+        dataset: Anything with `__len__`, and `__getitem__` or `__getitems__`. A table is read by
+            row.
         batch_size: The samples in a batch, for each part.
         shuffle: Whether every epoch has a new uniform order.
-        sampler: Gives an epoch's indices, in place of `shuffle`. It needs a `__len__`.
+        sampler: Gives an epoch's indices or keys, in place of `shuffle`. It needs a `__len__`.
         last_batch: What becomes of samples that do not fill a batch: "keep" (the default) gives a
             short batch, "discard" drops them, and "rollover" carries them into the next epoch.
         batch_sampler: Gives each batch's indices, in place of the four arguments above.
         batchify_fn: From a list of samples to a batch. The default is `batchify.Stack()`.
         num_workers: Processes that make batches ahead. With 0, the loop's own thread does.
-        pin_memory: Whether torch tensors on the CPU are pinned, where there is a GPU.
+        pin_memory: Whether torch tensors on the CPU are pinned, where there is an accelerator.
         prefetch: The batches made ahead. The default is twice `num_workers`.
         thread_pool: Whether the workers are threads.
         timeout: The seconds to wait for a worker's batch, or `None` for no limit.
@@ -57,6 +59,8 @@ class DataLoader(Loader[Any]):
         weights: One number for each sample. Each epoch then draws by weight, with replacement.
         num_parts: How many processes share each epoch, or "auto" to ask torch or JAX.
         part_index: Which of them this is, from 0.
+        drop_last: torch's way to say `last_batch="discard"`.
+        collate_fn: torch's name for `batchify_fn`.
     """
 
     def __init__(
@@ -65,7 +69,7 @@ class DataLoader(Loader[Any]):
         batch_size: int | None = None,
         shuffle: bool = False,
         sampler: Any = None,
-        last_batch: str | None = None,
+        last_batch: Literal["keep", "discard", "rollover"] | str | None = None,
         batch_sampler: Any = None,
         batchify_fn: Callable[[list[Any]], Any] | None = None,
         num_workers: int = 0,
@@ -75,15 +79,21 @@ class DataLoader(Loader[Any]):
         thread_pool: bool = False,
         timeout: float | None = 120,
         seed: int | None = None,
-        backend: str = "numpy",
+        backend: Backend = "numpy",
         device: Any = None,
         weights: Any = None,
-        num_parts: int | str = 1,
+        num_parts: int | Literal["auto"] | str = 1,
         part_index: int = 0,
+        drop_last: bool | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        **unknown: NoReturn,
     ) -> None:
+        torch_keywords.refuse(unknown)
+        tail = torch_keywords.tail(last_batch, drop_last)
+        self._batchify_argument, batchify_fn = torch_keywords.batchify(batchify_fn, collate_fn)
         self._dataset, self._samplers = dataset, (sampler, batch_sampler)
-        plan = _plan(dataset, batch_size, shuffle, sampler, last_batch, batch_sampler, weights)
         self._samples = by_row(dataset)
+        plan = _plan(self._samples, batch_size, shuffle, sampler, tail, batch_sampler, weights)
         count = arguments.integer("num_workers", num_workers, 0)
         self._workers = Workers(
             count,
@@ -91,11 +101,15 @@ class DataLoader(Loader[Any]):
             2 * count if prefetch is None else arguments.integer("prefetch", prefetch, 0),
             arguments.seconds("timeout", timeout),
         )
-        self._batchify = None if batchify_fn is None else checked("batchify_fn", batchify_fn)
-        self._backend = backend
+        self._batchify = (
+            None if batchify_fn is None else checked(self._batchify_argument, batchify_fn)
+        )
         adapter = open_adapter(backend, device, arguments.flag("pin_memory", pin_memory))
         stacked = batchify_fn is None and batch_sampler is None
         self._arrays = plain_arrays(self._samples) if stacked else None
+        self._delivery = Delivery(adapter, batchify_fn is None, device is None)
+        for array in self._arrays or ():
+            self._delivery.warn_if_moved(array)
         # Any other dataset may use random numbers.
         drawn = arguments.seed(seed, needed=plan.random or self._arrays is None)
         super().__init__(
@@ -152,7 +166,7 @@ class DataLoader(Loader[Any]):
         return self._repr(
             f"{type(self._dataset).__name__} of {len(plan.selection)}, "
             f"batch_size={self.batch_size}, shuffle={plan.shuffle}, last_batch={plan.tail!r}, "
-            f"num_workers={self.num_workers}, backend={self._backend!r}"
+            f"num_workers={self.num_workers}, backend={self._adapter.name!r}"
         )
 
     def _open(self, plan: Plan) -> tuple[Plan, Batches[Any]]:
@@ -172,9 +186,8 @@ class DataLoader(Loader[Any]):
         adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
         if self.batch_sampler is None:
             self._check(plan.epoch(0))
-        maker = Maker(self._samples, self._batchify or Stack())
-        to_backend = partial(deliver, adapter, self._backend, self._batchify is None)
-        return plan, SampleReader(maker, to_backend, self._workers)
+        maker = Maker(self._samples, self._batchify or Stack(), self._batchify_argument)
+        return plan, SampleReader(maker, self._delivery, self._workers)
 
 
 def _plan(
@@ -182,12 +195,15 @@ def _plan(
     batch_size: Any,
     shuffle: Any,
     sampler: Any,
-    last_batch: Any,
+    given_tail: tuple[str, Any],
     batch_sampler: Any,
     weights: Any,
 ) -> Plan:
-    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    by_name = isinstance(dataset, dict) and 0 not in dataset
+    tail_argument, last_batch = given_tail
+    readable = hasattr(dataset, "__getitem__") or reads_batches(dataset)
+    indexed = isinstance(dataset, Sized) and readable
+    own_order = sampler is not None or batch_sampler is not None
+    by_name = isinstance(dataset, dict) and 0 not in dataset and not own_order
     if not indexed or by_name or isinstance(dataset, str | bytes):
         raise TypeError(
             f"dataset is a {type(dataset).__name__}. Pass an object with __len__ and __getitem__, "
@@ -203,11 +219,12 @@ def _plan(
         raise ValueError("last_batch='pad' is unknown here: only NDArrayIter pads. Use 'keep'.")
     shuffle = arguments.flag("shuffle", shuffle)
     ordering = {"shuffle=True": shuffle, "weights": weights is not None}
-    sampled = None if sampler is None else Sampled("sampler", sampler, size)
+    keyed = takes_keys(dataset)
+    sampled = None if sampler is None else Sampled("sampler", sampler, size, keyed)
     if batch_sampler is not None:
-        others = {"batch_size": batch_size, "sampler": sampler, "last_batch": last_batch}
+        others = {"batch_size": batch_size, "sampler": sampler, tail_argument: last_batch}
         ordering |= {name: value is not None for name, value in others.items()}
-        sampled, batch_size = Sampled("batch_sampler", batch_sampler, size), 1
+        sampled, batch_size = Sampled("batch_sampler", batch_sampler, size, keyed), 1
     if sampled is not None:
         for name, given in ordering.items():
             arguments.exclusive({sampled.argument: True, name: given})
@@ -222,5 +239,5 @@ def _plan(
         seed=0,
         weights=None if weights is None else weigh(weights, size),
         sampled=sampled,
-        tail_argument="last_batch",
+        tail_argument=tail_argument,
     )

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ndbatch.batch import DataBatch
+import numpy as np
+import scipy.sparse
+
+from ndbatch.batch import DataDesc
+from ndbatch.batchify.containers import map_leaves
+from ndbatch.callers import caller
 from ndbatch.loader import Loader, stream_of
-from ndbatch.ndarray_iter import NDArrayIter, given_by_name
+from ndbatch.ndarray_iter import NDArrayIter, given_by_name, varying_axes
+from ndbatch.plan import Epoch
 
 try:
     import keras
@@ -23,6 +30,8 @@ __all__ = ["Dataset"]
 
 # Keras's first pass may be only a look at this many batches, for their shapes.
 _PROBE_BATCHES = 2
+# A pass that starts in one of these is such a look, however long `steps_per_execution` makes it.
+_PROBING = ("_symbolic_build", "_maybe_symbolic_build", "get_tf_dataset")
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
@@ -57,16 +66,18 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         # The batch numbers that this pass has asked for.
         self._asked: set[int] = set()
         self._between = self._counted = True
-        self._passes = 0
+        self._passes, self._probing = 0, False
+        # The shapes in the first batch that TensorFlow looked at.
+        self._first_shapes: list[tuple[int, ...]] = []
 
     def __len__(self) -> int:
         return len(self._it)
 
     @property
     def num_batches(self) -> int:
-        """The batches in an epoch."""
+        """The batches in an epoch, of all the processes among which Keras deals them out."""
         self._counted = True
-        return len(self)
+        return len(self) * _shards(stream_of(self._it).current.epoch)
 
     @property
     def workers(self) -> int:
@@ -85,11 +96,12 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
     on_epoch_end = on_epoch_begin
 
     def __iter__(self) -> Iterator[Any]:
-        self.on_epoch_begin()
-        return map(self.__getitem__, range(self.num_batches))
+        self._between = self._counted = True
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Any:
-        if not 0 <= (index := operator.index(index)) < len(self):
+        index = operator.index(index)
+        if not 0 <= index < len(self) * _shards(stream_of(self._it).current.epoch):
             raise IndexError(f"Batch {index} is out of range for an epoch of {len(self)}.")
         # Under `steps_per_epoch` a pass runs on through several of Keras's epochs. It counts the
         # batches only when it starts a new one.
@@ -99,8 +111,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         batch = self._it.next()
         self._asked.add(index)
         if isinstance(self._it, NDArrayIter):
-            return _unpacked(batch, given_by_name(self._it))
-        return batch if isinstance(batch, tuple | list) else (batch,)
+            return self._unpacked(self._it, batch)
+        return map_leaves(_taken_by_keras, batch if isinstance(batch, tuple | list) else (batch,))
 
     def _start_pass(self) -> None:
         stream = stream_of(self._it)
@@ -111,24 +123,84 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             )
         self._asked.clear()
         self._passes += 1
-        looked = self._passes <= 2 and stream.current.taken <= _PROBE_BATCHES
-        if looked and not stream.current.finished:
+        short = self._passes <= 2 and stream.current.taken <= _PROBE_BATCHES
+        if self._probing or (short and not stream.current.finished):
             stream.rewind()
         else:
             stream.reset()
+        self._probing = caller("keras", *_PROBING) is not None
+
+    def _unpacked(self, it: NDArrayIter, batch: Any) -> tuple[Any, ...]:
+        """Return `(x,)` or `(x, y)`: each an array, or a tuple or dict as the inputs were given."""
+        arrays = [_taken_by_keras(array, batch.pad) for array in batch]
+        if self._probing and caller("keras", "get_tf_dataset"):
+            arrays = self._of_other_widths(it, arrays)
+        groups, count = list[Any](), len(batch.data)
+        for own, descs, is_dict in zip(
+            (arrays[:count], arrays[count:]),
+            (batch.provide_data or it.provide_data, batch.provide_label or it.provide_label),
+            given_by_name(it),
+            strict=True,
+        ):
+            for desc in descs:
+                if DataDesc.get_batch_axis(layout := getattr(desc, "layout", None)):
+                    raise ValueError(f"Keras needs the rows first, not layout={layout!r}.")
+            if own and is_dict:
+                groups.append(dict(zip((desc[0] for desc in descs), own, strict=True)))
+            elif own:
+                groups.append(own[0] if len(own) == 1 else tuple(own))
+        return tuple(groups)
+
+    def _of_other_widths(self, it: NDArrayIter, arrays: list[Any]) -> list[Any]:
+        """Show TensorFlow which axes vary. It fixes each on which its first two batches agree."""
+        if len(self._asked) == 1:
+            self._first_shapes = [tuple(array.shape) for array in arrays]
+            return arrays
+        shown = list(arrays)
+        for place, axes in enumerate(varying_axes(it)[: len(arrays)]):
+            if axes:
+                shape = [n + (axis in axes) for axis, n in enumerate(self._first_shapes[place])]
+                shown[place] = np.zeros(shape, np.asarray(arrays[place]).dtype)
+        return shown
 
 
-def _unpacked(batch: DataBatch, by_name: list[bool]) -> tuple[Any, ...]:
-    """Return `(x,)` or `(x, y)`: each an array, or a tuple or dict as the inputs were given."""
-    real, groups = len(batch.index) - batch.pad, list[Any]()
-    for descs, is_dict in zip((batch.provide_data, batch.provide_label), by_name, strict=True):
-        arrays = {}
-        for desc in descs or ():
-            if desc.get_batch_axis(desc.layout):
-                raise ValueError(f"Keras needs the rows first, not layout={desc.layout!r}.")
-            arrays[desc.name] = batch[desc.name][:real] if batch.pad else batch[desc.name]
-        if is_dict or len(arrays) != 1:
-            groups += [arrays if is_dict else tuple(arrays.values())] if arrays else []
-        else:
-            groups += arrays.values()
-    return tuple(groups)
+def _shards(epoch: Epoch) -> int:
+    """Return the N for which Keras asks this process for only every N-th batch number.
+
+    We ignore the numbers, so that is right only if the iterator is this process's part already.
+    """
+    spread, plan = keras.distribution.distribution(), epoch.plan
+    if not getattr(spread, "auto_shard_dataset", False) or getattr(spread, "num_processes", 1) == 1:
+        return 1
+    shards: int = spread.num_data_shards
+    if (plan.parts, plan.part) != (shards, spread.data_shard_id):
+        raise ValueError(
+            f"With auto_shard_dataset, Keras takes this process for shard {spread.data_shard_id} "
+            f"of {shards}, but the iterator is part {plan.part} of {plan.parts}, so rows would be "
+            "lost. Build it with num_parts=distribution.num_data_shards and "
+            "part_index=distribution.data_shard_id."
+        )
+    if plan.tail == "keep" and epoch.order.size % shards:
+        raise ValueError(
+            f"{plan.tail_argument}='keep' gives the {shards} processes last batches of different "
+            f"sizes for {epoch.order.size} rows, and Keras cannot join those. Use 'discard', or a "
+            f"multiple of {shards} rows."
+        )
+    return shards
+
+
+def _taken_by_keras(array: Any, pad: int = 0) -> Any:
+    """Return an array less its filler. A sparse one gets a form that Keras's backend takes."""
+    backend = keras.backend.backend()
+    if str(getattr(array, "layout", "")).startswith("torch.sparse"):
+        array = array.to_dense()
+    elif hasattr(array, "nse") and (pad or backend != "jax"):  # JAX's own.
+        array = array.todense()
+    array = array[: array.shape[0] - pad] if pad else array
+    if not scipy.sparse.issparse(array) or backend == "jax":
+        return array
+    if backend != "tensorflow":
+        return array.toarray()  # As Keras does with a matrix that it is given whole.
+    entries = array.tocoo()
+    places = np.stack([entries.row, entries.col], axis=1)
+    return sys.modules["tensorflow"].SparseTensor(places, entries.data, entries.shape)

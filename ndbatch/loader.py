@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import copy
-import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from ndbatch import arguments
+from ndbatch import arguments, trainer_warnings
 from ndbatch.adapters import Adapter
 from ndbatch.arrays import Rows
-from ndbatch.parts import found_parts, given_parts, group_parts
+from ndbatch.parts import found_parts, given_parts, group_parts, warn_of_tasks
 from ndbatch.plan import Epoch, Plan
 from ndbatch.stream import Batches, Cursor, Stream
 
@@ -30,7 +28,7 @@ class Loader(ABC, Generic[B]):
         self._whole, self._seeded, self._adapter = plan, seeded, adapter
         parts = given_parts(num_parts, part_index) or group_parts()
         # Without a group yet, one part stands in, and refuses bad arguments now.
-        self._settled = parts is not None
+        self._settled, self._used_alone = parts is not None, False
         self._current = self._divided(*(parts or (1, 0)))
 
     @abstractmethod
@@ -67,12 +65,12 @@ class Loader(ABC, Generic[B]):
         return len(self._stream)
 
     def __iter__(self) -> Iterator[B]:
-        return Cursor(self._stream)
+        return self._cursor(1)
 
     def repeat(self, epochs: int | None = None) -> Iterator[B]:
         """Return one loop over `epochs` epochs, or over epochs without end."""
         epochs = None if epochs is None else arguments.integer("epochs", epochs, 0)
-        return Cursor(self._stream, epochs)
+        return self._cursor(epochs)
 
     def next(self) -> B:
         """Take the next batch. At the end, raise StopIteration until the next epoch is started."""
@@ -104,14 +102,7 @@ class Loader(ABC, Generic[B]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with its seed. If it is refused, nothing changes."""
         self._stream.load(state, self._check)
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if "lightning" in caller.partition(".")[0] and self._current.current.epoch.shift:
-            warnings.warn(
-                "Lightning goes on counting the batches of the old size, so it will end epochs "
-                "early and skip rows. Keep batch_size * num_parts as it was "
-                f"({state['global_batch_size']}), or resume from the end of an epoch.",
-                stacklevel=2,
-            )
+        trainer_warnings.after_load(self._current, state)
 
     def close(self) -> None:
         """End the workers, and let go of the buffers. Your own files stay open."""
@@ -143,7 +134,13 @@ class Loader(ABC, Generic[B]):
                 if state["epoch"] or state["position"]:
                     divided.load(state, self._check)
             self._current, self._settled = divided, True
+        elif not (self._settled or self._used_alone):
+            self._used_alone = True
+            warn_of_tasks()
         return self._current
+
+    def _cursor(self, epochs: int | None) -> Iterator[B]:
+        return Cursor(self._stream, epochs)
 
     def _check(self, epoch: Epoch) -> None:
         self._adapter.accept_rows(epoch.batch_sizes, 0)
@@ -180,4 +177,8 @@ def stream_of(loader: Loader[B]) -> Stream[B]:
 
 class _Sampler:
     def __init__(self, loader: Loader[Any]) -> None:
-        self.set_epoch = loader.set_epoch
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        trainer_warnings.before_epoch(self._loader._stream, epoch)
+        self._loader.set_epoch(epoch)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from ndbatch import ndarray_iter
 from ndbatch.adapters import Adapter
 from ndbatch.arrays import DType, Values, native
 from ndbatch.batch import Block, DataBatch
+from ndbatch.loader import stream_of
+from ndbatch.overrides import through_getters
 
 try:
     import mxnet as mx
@@ -113,6 +114,4 @@ class NDArrayIter(ndarray_iter.NDArrayIter, mx.io.DataIter):  # type: ignore[mis
 
     def next(self) -> Any:
         """Take the next batch, through `getdata()` and its kin, which a subclass may override."""
-        batch = copy.copy(super().next())
-        batch.data, batch.label, batch.pad = self.getdata(), self.getlabel(), self.getpad()
-        return batch
+        return through_getters(self, stream_of(self).take())

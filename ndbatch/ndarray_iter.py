@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, cast
+
+import numpy as np
 
 from ndbatch import arguments
-from ndbatch.adapters import open_adapter
+from ndbatch.adapters import Backend, open_adapter
 from ndbatch.batch import DataBatch, DataDesc
-from ndbatch.columns import DenseSpec
+from ndbatch.columns import DenseSpec, RaggedSpec
+from ndbatch.data_iter import DataIter
 from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
+from ndbatch.overrides import GETTERS, STEPS, SubclassCursor, overrides, through_getters
 from ndbatch.plan import TAILS, Plan, select, weigh
 from ndbatch.spans.fields import Field, common_length, with_buckets
-from ndbatch.spans.pipeline import Transform
 from ndbatch.spans.reader import BUFFER_BYTES, Reader, ReaderArguments
 from ndbatch.spans.report import FieldReport, advice, explain, reports
+from ndbatch.spans.transform import Transform, takes_rng
 from ndbatch.stream import Stream
 
 
-class NDArrayIter(Loader[DataBatch]):
+class NDArrayIter(Loader[DataBatch], DataIter):
     """Mini-batches from arrays, sparse matrices and HDF5 datasets. Each `for` is one epoch.
 
     >>> it = NDArrayIter([10, 11, 12, 13, 14], batch_size=2)
@@ -50,27 +54,34 @@ class NDArrayIter(Loader[DataBatch]):
         weights: One number for each iterated row. Each epoch then draws its rows by weight, with
             replacement.
         buckets: Lengths to pad ragged rows to. Rows of like length are batched together.
-        transform: `fn(arrays, rng) -> arrays`, run on each batch's dict of numpy or scipy arrays,
-            after `dense` and `dtype` and before the backend, possibly on several threads.
+        transform: `fn(arrays)` or `fn(arrays, rng)`, from each batch's dict of numpy or scipy
+            arrays to another. It runs after `dense` and `dtype` and before the backend, possibly
+            on several threads.
         num_parts: How many processes share each epoch, or "auto" to ask torch or JAX.
         part_index: Which of them this is, from 0.
         num_workers: Threads that decode and transform ahead. `None` chooses from the inputs.
         buffer_bytes: The memory that reading ahead and caching may hold.
     """
 
+    _own_getters = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._own_getters = overrides(cls, NDArrayIter, GETTERS)
+
     def __init__(
         self,
         data: Any,
         label: Any = None,
         batch_size: int = 1,
-        shuffle: bool | str = False,
-        last_batch_handle: str = "pad",
+        shuffle: bool | Literal["chunks"] | str = False,
+        last_batch_handle: Literal["pad", "discard", "roll_over", "keep"] | str = "pad",
         data_name: str = "data",
         label_name: str = "softmax_label",
         layout: str = "NCHW",
         *,
         seed: int | None = None,
-        backend: str = "numpy",
+        backend: Backend = "numpy",
         device: Any = None,
         dtype: Any = None,
         label_dtype: Any = None,
@@ -79,7 +90,7 @@ class NDArrayIter(Loader[DataBatch]):
         weights: Any = None,
         buckets: Iterable[int] | None = None,
         transform: Transform | None = None,
-        num_parts: int | str = 1,
+        num_parts: int | Literal["auto"] | str = 1,
         part_index: int = 0,
         num_workers: int | None = None,
         buffer_bytes: int = BUFFER_BYTES,
@@ -92,9 +103,7 @@ class NDArrayIter(Loader[DataBatch]):
         buffer_bytes = arguments.integer("buffer_bytes", buffer_bytes, 0)
         if num_workers is not None:
             num_workers = arguments.integer("num_workers", num_workers, 0)
-        if transform is not None:
-            arguments.function("transform", transform, "fn(arrays, rng) -> arrays")
-            arguments.takes("transform", transform, 2, "fn(arrays, rng)")
+        draws = transform is not None and takes_rng(transform)
         widths = None if buckets is None else arguments.buckets(buckets)
         weighted, bucketed = weights is not None, buckets is not None
         arguments.exclusive(
@@ -117,14 +126,13 @@ class NDArrayIter(Loader[DataBatch]):
             batch_size,
             tail,
             shuffle,
-            arguments.seed(seed, needed=bool(shuffle) or weighted or transform is not None),
+            arguments.seed(seed, needed=bool(shuffle) or weighted or draws),
             weights=weigh(weights, len(selection)) if weighted else None,
             buckets=by_length,
         )
         self._reader_arguments: ReaderArguments | None = ReaderArguments(
             fields, layout, transform, adapter, num_workers, buffer_bytes, reopened
         )
-        self._data_count = sum(field.role == "data" for field in fields)
         self._by_name = [
             isinstance(given, Mapping) and all(field.value is not given for field in fields)
             for given in (data, label)
@@ -139,22 +147,22 @@ class NDArrayIter(Loader[DataBatch]):
     @property
     def provide_data(self) -> list[DataDesc]:
         """A `DataDesc` for each data input. With a transform, the first use runs it once."""
-        return self._described()[: self._data_count]
+        return list(self._described()["data"])
 
     @property
     def provide_label(self) -> list[DataDesc]:
         """A `DataDesc` for each label."""
-        return self._described()[self._data_count :]
+        return list(self._described()["label"])
 
     @property
     def data(self) -> list[tuple[str, Any]]:
         """The name and the object of each data input, as it was passed."""
-        return [(field.name, field.value) for field in self._fields()[: self._data_count]]
+        return [(field.name, field.value) for field in self._fields() if field.role == "data"]
 
     @property
     def label(self) -> list[tuple[str, Any]]:
         """The name and the object of each label, as it was passed."""
-        return [(field.name, field.value) for field in self._fields()[self._data_count :]]
+        return [(field.name, field.value) for field in self._fields() if field.role == "label"]
 
     @property
     def categories(self) -> dict[str, list[Any]]:
@@ -175,6 +183,14 @@ class NDArrayIter(Loader[DataBatch]):
         """The largest of the `buckets`, which the descriptors are for, or `None`."""
         buckets = self._whole.buckets
         return int(buckets.widths[-1]) if buckets else None
+
+    def next(self) -> DataBatch:
+        """Take the next batch. At the end, raise StopIteration until the next epoch is started.
+
+        The batch holds what a subclass's own `getdata()`, `getlabel()` and `getpad()` return.
+        """
+        batch = self._stream.take()
+        return through_getters(self, batch) if self._own_getters else batch
 
     def iter_next(self) -> bool:
         """Take the next batch for `getdata()` and its kin. Return whether there was one."""
@@ -217,6 +233,11 @@ class NDArrayIter(Loader[DataBatch]):
     def __repr__(self) -> str:
         return self._repr(self._summary)
 
+    def _cursor(self, epochs: int | None) -> Iterator[DataBatch]:
+        if overrides(type(self), NDArrayIter, STEPS):
+            return SubclassCursor(self, epochs)
+        return super()._cursor(epochs)
+
     def _open(self, plan: Plan) -> tuple[Plan, Reader]:
         assert self._reader_arguments is not None
         plan, reader = self._reader_arguments.open(plan)
@@ -228,12 +249,12 @@ class NDArrayIter(Loader[DataBatch]):
     def _fields(self) -> list[Field]:
         return _reader(self._current).pipeline.fields
 
-    def _described(self) -> list[DataDesc]:
+    def _described(self) -> dict[str, list[DataDesc]]:
         stream = self._stream
         if self._descs is None:
             epoch = stream.current.epoch
             batch = _reader(stream).one(epoch.plan.epoch(epoch.number), 0, widest=True)
-            self._descs = [*(batch.provide_data or []), *(batch.provide_label or [])]
+            self._descs = {"data": batch.provide_data or [], "label": batch.provide_label or []}
         return self._descs
 
     def _last_taken(self) -> DataBatch:
@@ -246,6 +267,24 @@ class NDArrayIter(Loader[DataBatch]):
 def given_by_name(it: NDArrayIter) -> list[bool]:
     """Say whether `data`, and `label`, was a dict of inputs. This is for the package's own use."""
     return it._by_name
+
+
+def varying_axes(it: NDArrayIter) -> list[set[int]]:
+    """Return each array's axes that vary with ragged rows. This is for the package's own use."""
+    reader, current = _reader(it._stream), it._stream.current.epoch
+    epoch = current.plan.epoch(current.number)
+    if not (ragged := [f.spec for f in it._fields() if isinstance(f.spec, RaggedSpec)]):
+        return []
+    if widths := epoch.widths(range(epoch.batches)):
+        narrowest = reader.one(epoch, widths.index(min(widths)))
+    else:
+        rows = epoch.all_rows()
+        shortest = rows[np.argmin(sum(spec.lengths(rows) for spec in ragged))]
+        narrowest = reader.one(epoch, 0, only_row=int(shortest))
+    return [
+        {axis for axis in range(1, array.ndim) if array.shape[axis] != widest.shape[axis]}
+        for array, widest in zip(narrowest, reader.one(epoch, 0, widest=True), strict=True)
+    ]
 
 
 def reports_of(it: NDArrayIter) -> list[FieldReport]:

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import Any
 
 from ndbatch import arguments
+
+# What srun, Open MPI, MPICH and its kin, and MVAPICH tell each task. SLURM_NTASKS is not here,
+# because the one process of a batch script has it too.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def given_parts(num_parts: Any, part_index: Any) -> tuple[int, int] | None:
@@ -49,11 +54,27 @@ def group_parts() -> tuple[int, int] | None:
 
 def found_parts() -> tuple[int, int] | None:
     """As `group_parts`, but a launcher's ranks must have started their group by now."""
-    group, size = group_parts(), os.environ.get("WORLD_SIZE", "").strip()
-    if group is None and size.isdecimal() and int(size) > 1:
+    if (group := group_parts()) is None and (size := _count("WORLD_SIZE")) > 1:
         raise RuntimeError(
             f"num_parts='auto' found no process group, but WORLD_SIZE is {size}, so every rank "
             "would read every row. Call torch.distributed.init_process_group() or "
             "jax.distributed.initialize() before the iterator's first use, len() included."
         )
     return group
+
+
+def warn_of_tasks() -> None:
+    """Warn if this is one of several tasks, which may be meant to share the rows or may not."""
+    if name := next((name for name in _TASK_COUNTS if _count(name) > 1), None):
+        warnings.warn(
+            f"num_parts='auto' found no process group, so this task reads every row, but {name} "
+            f"is {_count(name)}. To share the rows, start the group first, or pass the number of "
+            "tasks as num_parts and this one's as part_index. If the tasks are independent, leave "
+            "num_parts out.",
+            stacklevel=4,
+        )
+
+
+def _count(variable: str) -> int:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else 0

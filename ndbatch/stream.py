@@ -130,6 +130,9 @@ class Stream(Generic[B]):
         twin._source, twin.current = copy.copy(self._source), copy.copy(self.current)
         return twin
 
+    def check_open(self) -> None:
+        _ = self.source
+
     def take(self) -> B:
         return self.current.take(self.source)
 
@@ -232,38 +235,46 @@ class Cursor(Generic[B]):
             self._pass.loops += 1
 
     def __copy__(self) -> Cursor[B]:
-        stream, overtaken = copy.copy(self._stream), self._pass is not self._stream.current
-        twin = Cursor(stream)
-        twin.__setstate__(
-            (stream, self._epochs, copy.copy(self._pass) if overtaken else stream.current)
-        )
+        twin = Cursor(copy.copy(self._stream))
+        twin.__setstate__(self._state_in(twin._stream))
         return twin
 
     def __del__(self) -> None:
         if hasattr(self, "_pass"):  # Its copying may have failed.
             self._leave()
 
+    def _state_in(self, stream: Stream[B]) -> tuple[Any, ...]:
+        """Return the state of a cursor that is as far in `stream`, a copy of ours."""
+        overtaken = self._pass is not self._stream.current
+        return stream, self._epochs, copy.copy(self._pass) if overtaken else stream.current
+
     def _advance(self) -> B:
         if self._pass is not None:
-            source = self._stream.source
-            if self._pass is not self._stream.current:
-                raise RuntimeError(
-                    f"This loop over epoch {self._pass.epoch.number} was overtaken: reset(), "
-                    "set_epoch(), a load or another loop has started the iterator anew. Give each "
-                    "loop an iterator of its own, and look ahead with peek()."
-                )
+            self._check_not_overtaken()
             if self._pass.finished:
                 self._leave()
                 self._epochs = self._epochs and self._epochs - 1
-        if self._pass is None:
-            if self._epochs == 0:
-                raise StopIteration
-            source = self._stream.source
-            self._pass = self._stream.pass_for_loop()
-            self._pass.loops += 1
-        batch = self._pass.take(source)
-        self._pass.looped, self._ready = True, self._pass.ready
+        current = self._pass or self._enter()
+        batch = current.take(self._stream.source)
+        current.looped, self._ready = True, current.ready
         return batch
+
+    def _check_not_overtaken(self) -> None:
+        self._stream.check_open()
+        if self._pass is not None and self._pass is not self._stream.current:
+            raise RuntimeError(
+                f"This loop over epoch {self._pass.epoch.number} was overtaken: reset(), "
+                "set_epoch(), a load or another loop has started the iterator anew. Give each "
+                "loop an iterator of its own, and look ahead with peek()."
+            )
+
+    def _enter(self) -> _Pass[B]:
+        if self._epochs == 0:
+            raise StopIteration
+        self._stream.check_open()
+        self._pass = self._stream.pass_for_loop()
+        self._pass.loops += 1
+        return self._pass
 
     def _leave(self) -> None:
         left, self._pass, self._ready = self._pass, None, []

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import mmap
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -141,6 +142,14 @@ def python(code, *arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def recipes(page, containing="def ", **names):
+    """Run those of a page's examples that contain some text, and return what they define."""
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+        if containing in code:
+            exec(code, names)
+    return names
 
 
 class Lazy:

@@ -82,7 +82,6 @@ REFUSED = [
     ({"data": "train.h5"}, "scalar 'train.h5'.*open_hdf5"),
     ({"label": np.array(1.0)}, "label 'softmax_label' is a scalar.*Pass"),
     ({"data": [np.ones(2), np.ones(3)]}, "several inputs.*Ragged"),
-    ({"transform": lambda arrays: arrays}, r"called as fn\(arrays, rng\)"),
     ({"data": [[1, 2], [3, 4]]}, "list of list.*np.asarray.*Ragged"),
     ({"data": {"a": [Y, Y]}}, "data 'a' is a list of ndarray"),
     ({"data": [1, "a"]}, "list of int and str"),

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+import warnings
+from typing import Any, Literal
 
 from ndbatch.adapters.base import NARROWED, Adapter, Form
 
-__all__ = ["NARROWED", "Adapter", "Form", "open_adapter"]
+__all__ = ["NARROWED", "Adapter", "Backend", "Form", "open_adapter"]
+
+#: An editor offers the literals, and a plain `str` still passes a type check.
+Backend = Literal["numpy", "torch", "jax"] | str
 
 
 def open_adapter(backend: str | Adapter, device: Any, pin_memory: bool = False) -> Adapter:
@@ -16,6 +20,12 @@ def open_adapter(backend: str | Adapter, device: Any, pin_memory: bool = False) 
         return backend
     if not isinstance(backend, str) or backend not in ("numpy", "torch", "jax"):
         raise ValueError(f"backend={backend!r} is unknown. Use 'numpy', 'torch' or 'jax'.")
+    if pin_memory and backend != "torch":
+        warnings.warn(
+            f"pin_memory=True does nothing with backend={backend!r}. Add backend='torch', or "
+            "leave pin_memory out.",
+            stacklevel=3,
+        )
     if backend == "numpy":
         if device is not None:
             raise ValueError(

@@ -40,6 +40,11 @@ class Adapter:
     #: Whether a delivered array holds the rows of all parts, and not only this one's.
     global_arrays = False
 
+    @property
+    def pins(self) -> bool:
+        """Whether memory of the CPU is to be pinned."""
+        return False
+
     def default_dtype(self, value: object) -> str | None:
         """Return what the input `value` is cast to if the user names no dtype, if anything."""
         return None

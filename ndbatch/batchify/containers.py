@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -90,13 +91,18 @@ def leaves(batch: Any, path: Path = ()) -> Iterator[Any]:
         yield from leaves(member, (*path, key))
 
 
-def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
-    """Return a copy of `batch` with `function` applied to each of its `leaves`."""
-    if (members := _members(batch)) is None:
+def map_leaves(
+    function: Callable[[Any], Any], batch: Any, whole: Callable[[Any], bool] | None = None
+) -> Any:
+    """Return a copy of `batch` with `function` applied to each of its `leaves`.
+
+    A part for which `whole` is true counts as a leaf.
+    """
+    if (whole is not None and whole(batch)) or (members := _members(batch)) is None:
         return function(batch)
-    mapped = {key: map_leaves(function, member) for key, member in members}
+    mapped = {key: map_leaves(function, member, whole) for key, member in members}
     if isinstance(batch, list | tuple):
-        return structure.like(batch, mapped.values())
+        return structure.like(batch, itertools.starmap(mapped.get, enumerate(batch)))
     batch = copy.copy(batch)
     for key, member in mapped.items():
         if isinstance(batch, dict | UserDict):
@@ -111,6 +117,10 @@ def _members(batch: Any) -> Iterable[tuple[Any, Any]] | None:
         return [] if batch.cpu_only else [("data", batch.data)]
     if isinstance(batch, dict | UserDict):
         return batch.items()
+    packed: Any = getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", ())
+    if isinstance(batch, packed):
+        # torch needs `batch_sizes` on the CPU, wherever the rest is.
+        return [(place, item) for place, item in enumerate(batch) if item is not batch.batch_sizes]
     if type(batch) in (list, tuple) or (isinstance(batch, tuple) and hasattr(batch, "_fields")):
         return enumerate(batch)
     if is_dataclass(batch) and not isinstance(batch, type):

@@ -77,11 +77,13 @@ class Plan:
         """Return the own order of epoch `number`, or raise if it would give no batches."""
         size = self.size
         if self.tail in ("discard", "roll_over") and size < self.global_size:
-            others = "'keep'" if self.tail_argument == "last_batch" else "'pad' or 'keep'"
+            others = {"last_batch": "'keep'", "drop_last": "drop_last=False"}
             parts = f" for each of num_parts={self.parts}" if self.parts > 1 else ""
+            tail = True if self.tail_argument == "drop_last" else self.tail
+            remedy = others.get(self.tail_argument, "'pad' or 'keep'")
             raise ValueError(
-                f"{self.tail_argument}={self.tail!r} with {size} rows gives no batch of "
-                f"batch_size={self.batch_size}{parts}. Lower batch_size, or use {others}."
+                f"{self.tail_argument}={tail!r} with {size} rows gives no batch of "
+                f"batch_size={self.batch_size}{parts}. Lower batch_size, or use {remedy}."
             )
         if self.shuffle and size > MOST_ROWS:
             raise ValueError(
@@ -113,6 +115,8 @@ class Order:
     def rows(self, positions: Rows) -> Rows:
         """Return the source rows at `positions`."""
         plan = self.plan
+        if plan.sampled is not None:
+            return self._drawn[0].take(positions)
         selection = plan.chunks.selection if plan.chunks and self.decks else plan.selection
         return selection.at(self.places(positions) if self.places else positions)
 
@@ -240,7 +244,7 @@ class Epoch:
         decks = self.order.decks
         # Reading across lanes rebuilds a deck of each for every stretch.
         length = STRETCH << 6 if decks and decks.lanes != self.plan.parts else STRETCH
-        if stop - start <= length:
+        if stop - start <= length or self.plan.sampled is not None:  # Its keys may be objects.
             return self._rows(start, stop)
         return computed(
             stop - start, np.int64, lambda s: self._rows(start + s.start, start + s.stop), length

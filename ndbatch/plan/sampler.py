@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import reprlib
 from collections.abc import Iterable, Sized
@@ -20,6 +21,8 @@ class Sampled:
     argument: str
     sampler: Any
     samples: int
+    #: Whether the dataset may take keys other than integers. Those make arrays of objects.
+    keyed: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.sampler, Sized) and _iterable(self.sampler)):
@@ -45,19 +48,23 @@ class Sampled:
                 f"{self.argument} had a len() of {count} when the epoch began, and gave {gave}. "
                 "Make its __len__ agree with its __iter__, which each epoch calls anew."
             )
-        return np.array(range(count) if grouped else entries, np.int64), entries if grouped else []
+        return (np.arange(count), entries) if grouped else (_array(entries), [])
 
     def _group(self, entry: Any) -> Rows:
-        if not (isinstance(entry, Sized) and _iterable(entry) and len(entry)):
+        listed = isinstance(entry, Sized) and _iterable(entry) and not isinstance(entry, str)
+        if not (listed and len(entry)):
             raise ValueError(
                 f"batch_sampler gave {reprlib.repr(entry)}. Each batch must be a list of at "
                 "least one index; for single indices use sampler=."
             )
-        return np.array(list(map(self._index, entry)), np.int64)  # type: ignore[call-overload]
+        return _array(list(map(self._index, entry)))
 
-    def _index(self, entry: Any) -> int:
-        index = entry.tolist() if hasattr(entry, "tolist") else entry
+    def _index(self, entry: Any) -> Any:
+        timed = isinstance(entry, np.datetime64 | np.timedelta64)  # Some convert to integers.
+        index = entry.tolist() if hasattr(entry, "tolist") and not timed else entry
         if type(index) is not int:
+            if self.keyed and type(index) is not bool:
+                return copy.deepcopy(entry) if isinstance(index, list) else entry
             raise TypeError(
                 f"{self.argument} gave {reprlib.repr(entry)}. It must give integer indices; for a "
                 "mask, pass np.flatnonzero(mask)."
@@ -68,6 +75,12 @@ class Sampled:
                 f"samples. Give indices from 0 to {self.samples - 1}."
             )
         return index
+
+
+def _array(keys: list[Any]) -> Rows:
+    if set(map(type, keys)) == {int}:
+        return np.array(keys, np.int64)
+    return np.fromiter(keys, object, len(keys))
 
 
 def _iterable(value: object) -> bool:

@@ -7,8 +7,7 @@ import operator
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
@@ -17,20 +16,26 @@ from ndbatch.arrays import is_number, scipy_holds
 from ndbatch.batchify.structure import like
 from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
+from ndbatch.samples import fetching
+from ndbatch.samples.fetching import SAMPLE_RNG, Getter
 from ndbatch.sources import Ragged, tables
 from ndbatch.sources.libraries import is_from, package_of
 from ndbatch.spans.source_rows import Indices, Purpose, SourceRows
 from ndbatch.views import View, open_inputs
 
-#: While a loader reads a sample: what returns that sample's generator. It is not an argument, so
-#: that it also passes through wrappers such as torch's `Subset`.
-SAMPLE_RNG: ContextVar[Callable[[], np.random.Generator]] = ContextVar("SAMPLE_RNG")
-#: From a place in a list of indices to the sample there.
-Getter = Callable[[int], Any]
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # With a default, a bare `Dataset` still passes a strict type check.
+    Sample = typing_extensions.TypeVar("Sample", covariant=True, default=Any)
+else:
+    Sample = TypeVar("Sample", covariant=True)
+_Made = TypeVar("_Made")
+
 _BY_COLUMN = ("pandas", "polars", "pyarrow")
 
 
-class Dataset(ABC):
+class Dataset(ABC, Generic[Sample]):
     """The base of datasets. Write `__len__` and `__getitem__`, and it adds the rest.
 
     >>> class Squares(Dataset):
@@ -46,13 +51,13 @@ class Dataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: Any) -> Sample: ...
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Sample]:
         for index in range(len(self)):
             yield self[index]
 
-    def transform(self, fn: Callable[..., Any], *, rng: bool = False) -> Dataset:
+    def transform(self, fn: Callable[..., _Made], *, rng: bool = False) -> Dataset[_Made]:
         """Return a dataset of `fn(sample)`, or of `fn(*sample)` for a tuple, run when it is read.
 
         With `rng=True`, `fn` also gets `rng=`: a `numpy.random.Generator` that a loader fixes by
@@ -64,7 +69,7 @@ class Dataset(ABC):
         """As `transform`, for only the first item of a tuple, such as the image before a label."""
         return _Transformed(self, fn, rng, first=True)
 
-    def filter(self, fn: Callable[..., Any]) -> Dataset:
+    def filter(self, fn: Callable[..., Any]) -> Dataset[Sample]:
         """Return the samples for which `fn` is true. It reads every sample now, once.
 
         A tuple is spread over `fn`'s arguments, unless `fn` takes only one.
@@ -78,17 +83,21 @@ class Dataset(ABC):
         return _Subset(self, np.array(kept, np.int64))
 
 
-class _Batched(Dataset):
+class _Batched(Dataset[Sample]):
     """A dataset that reads several samples for less than it reads them singly."""
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
+        sample: Sample = self._getter([self._position(index)], "batch")(0)
+        return sample
+
+    def __iter__(self) -> Iterator[Sample]:
+        return _pass(self, "loop")
+
+    def _position(self, index: int) -> int:
         number, size = operator.index(index), len(self)
         if not -size <= number < size:
             raise IndexError(f"Index {number} is out of range for a dataset of {size} samples.")
-        return self._getter([number % size], "batch")(0)
-
-    def __iter__(self) -> Iterator[Any]:
-        return _pass(self, "loop")
+        return number % size
 
     @abstractmethod
     def _getter(self, indices: Indices, purpose: Purpose) -> Getter: ...
@@ -98,10 +107,23 @@ def getter(dataset: Any, indices: Indices, purpose: Purpose = "batch") -> Getter
     """Read what `indices` have in common, and return the way to each of their samples."""
     if isinstance(dataset, SourceRows):
         return dataset.getter(indices, purpose)
+    keys: Any = indices.tolist() if isinstance(indices, np.ndarray) else indices
+    if purpose == "batch" and fetching.is_torch_subset(dataset):
+        inner, keys = dataset.dataset, [dataset.indices[key] for key in keys]
+        return getter(inner, list(map(inner._position, keys)) if _is_batched(inner) else keys)
+    if purpose == "batch" and fetching.reads_batches(dataset):
+        return fetching.fetched(dataset, keys)
     if _is_batched(dataset):
         get: Getter = dataset._getter(indices, purpose)
         return get
-    return lambda place: dataset[int(indices[place])]
+    return fetching.Singly(dataset, keys)
+
+
+def takes_keys(dataset: Any) -> bool:
+    """Say whether a dataset may be indexed by something other than a position."""
+    while isinstance(dataset, _Transformed):
+        dataset = dataset._dataset
+    return not _is_batched(dataset)
 
 
 def _pass(dataset: Dataset, purpose: Purpose) -> Iterator[Any]:
@@ -111,10 +133,11 @@ def _pass(dataset: Dataset, purpose: Purpose) -> Iterator[Any]:
 
 
 def _is_batched(dataset: Any) -> bool:
-    return type(dataset).__getitem__ is _Batched.__getitem__  # A subclass may have its own.
+    # A subclass may have its own.
+    return getattr(type(dataset), "__getitem__", None) is _Batched.__getitem__
 
 
-class ArrayDataset(_Batched):
+class ArrayDataset(_Batched[Sample]):
     """Sample `i` is row `i` of each source: a tuple, or with one source the row itself.
 
     A source is a list of samples, a dataset, or any input of `NDArrayIter`, whose rows come as
@@ -173,7 +196,9 @@ def by_row(dataset: Any) -> Any:
 
 def plain_arrays(dataset: Any) -> list[Any] | None:
     """Return a dataset's arrays of numbers, if its stacked samples are just their rows."""
-    if not (isinstance(dataset, ArrayDataset) and _is_batched(dataset)):
+    if not (isinstance(dataset, ArrayDataset) and _is_batched(dataset)) or fetching.reads_batches(
+        dataset
+    ):
         return None
     arrays = []
     for value, column in zip(dataset._given, dataset._columns, strict=True):

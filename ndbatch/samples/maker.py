@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from ndbatch.plan import Epoch, sample_rng, worker_seeds
-from ndbatch.samples.datasets import SAMPLE_RNG, getter
+from ndbatch.samples.datasets import getter
+from ndbatch.samples.fetching import SAMPLE_RNG, Collated
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
     """The samples of one batch, and what fixes their random numbers."""
 
-    indices: list[int]
+    indices: list[Any]
     seed: int
     epoch: int
     #: The positions on the epoch's line. A batch_sampler's batch has one for all its samples.
@@ -45,7 +46,9 @@ class Maker:
     """From a task to its batch, before the backend."""
 
     dataset: Any
-    batchify: Callable[[list[Any]], Any]
+    batchify: Callable[[Any], Any]
+    #: The argument that `batchify` came as.
+    argument: str = "batchify_fn"
 
     def __call__(self, task: Task) -> Any:
         samples = self._samples(task)
@@ -54,7 +57,8 @@ class Maker:
         except Exception as error:
             shown = reprlib.Repr()
             shown.maxlist = 64
-            _blame(error, f"batchify_fn, given the samples at indices {shown.repr(task.indices)}")
+            indices = shown.repr(task.indices)
+            _blame(error, f"{self.argument}, given the samples at indices {indices}")
             raise
 
     def seeded(self, task: Task) -> Any:
@@ -66,7 +70,7 @@ class Maker:
             torch.default_generator.manual_seed(for_torch)
         return self(task)
 
-    def _samples(self, task: Task) -> list[Any]:
+    def _samples(self, task: Task) -> Any:
         samples: list[Any] = []
         made: dict[int, np.random.Generator] = {}
 
@@ -85,6 +89,8 @@ class Maker:
                     getter(self.dataset, [index])
                     samples.append(None)
                 raise
+            if isinstance(get, Collated) and self.argument == "collate_fn":
+                return get.batch  # As in torch, it takes whatever `__getitems__` gave.
             for place in range(len(task.indices)):
                 samples.append(get(place))
         except Exception as error:

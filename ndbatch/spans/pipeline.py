@@ -5,8 +5,7 @@ In order: padding, `dense`, `dtype`, `transform`, the backend's dtypes, cutting,
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,17 +13,18 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.adapters import NARROWED, Adapter, Form
-from ndbatch.arrays import Array, DType, Rows, Values, scipy_holds, unmasked
+from ndbatch.arrays import Array, DType, Rows, Values
 from ndbatch.batch import Block, DataBatch, DataDesc, Schema, assemble
-from ndbatch.casting import cast, cast_values, same_dtype
+from ndbatch.casting import cast, same_dtype
 from ndbatch.columns import Column, CsrSpec, Cut, RaggedSpec
-from ndbatch.plan import Epoch, Plan, transform_rng
+from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import batch_axis
 from ndbatch.spans.fields import Field
+from ndbatch.spans.transform import Key, Transform, Transformer
 
-Transform = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
-#: The arguments of `Pipeline.deliver`: each field's array in each batch, and which rows those are.
-Prepared = tuple[list[Sequence[Values]], Rows, Epoch, range]
+#: The arguments of `Pipeline.deliver`: each field's array in each batch, or else the transform's
+#: output by name, and which rows those are.
+Prepared = tuple[list[Sequence[Values]] | dict[str, Values], Rows, Epoch, range]
 
 #: The most memory that a kept batch may pin beside its own, and so the size of a block.
 PINNED_BYTES = 10**6
@@ -46,7 +46,14 @@ class Pipeline:
         transform: Transform | None,
         adapter: Adapter,
     ) -> None:
-        self.fields, self.transform = fields, transform
+        self.fields = fields
+        self.transform = (
+            None
+            if transform is None
+            else Transformer(transform, fields, layout, adapter, PINNED_BYTES)
+        )
+        # The arrays of a batch. A transform's are those of the first batch that is delivered.
+        self._keys = [Key(f.name, f.role, f) for f in fields] if transform is None else []
         self._layout, self._plan, self._adapter = layout, plan, adapter
         #: The most batches in a block. A transform may turn a few bytes into many, so it gets one.
         self.most_batches = min(
@@ -71,15 +78,16 @@ class Pipeline:
                 f"Each process would pad {next(iter(self._ragged))!r} to a length of its own, and "
                 "device= makes one array of their batches. Add buckets=."
             )
-        #: The descriptors, which with a transform are not known before it has run.
-        self.descs: list[DataDesc] | None = None
+        #: The descriptors of "data" and "label". A transform must run before they are known.
+        self.descs: dict[str, list[DataDesc]] | None = None
         if transform is None:
             shapes = [field.batch_shape(plan.batch_rows) for field in fields]
             self._schema = schema = self._accept(shapes, [field.sparse for field in fields])
             if adapter.global_arrays:
                 shapes = [field.batch_shape(plan.global_size) for field in fields]
             described = zip(schema.names, shapes, dtypes, schema.layouts, strict=True)
-            self.descs = [DataDesc(*desc) for desc in described]
+            descs = [DataDesc(*desc) for desc in described]
+            self.descs = {"data": descs[: schema.data_count], "label": descs[schema.data_count :]}
 
     @property
     def idle(self) -> bool:
@@ -143,15 +151,16 @@ class Pipeline:
                 how = Cut(*how[:3], [field.width] if widest else epoch.widths(block))
             arrays.append((column.densified() if densify else column).cut(how))
         if self.transform is not None:
-            arrays = self._transformed(self.transform, arrays, len(rows), epoch, block.start)
+            return self.transform(arrays, len(rows), epoch, block.start), rows, epoch, block
         return arrays, rows, epoch, block
 
-    def deliver(self, runs: list[Any], rows: Rows, epoch: Epoch, block: range) -> list[DataBatch]:
+    def deliver(self, runs: Any, rows: Rows, epoch: Epoch, block: range) -> list[DataBatch]:
         """Make the backend's batches. This runs on the loop's thread, whose device they follow."""
         schema = self._schema
         if schema is None or self.transform is not None:
-            arrays = [run[0] for run in runs]
-            form = [(array.ndim, scipy.sparse.issparse(array)) for array in arrays]
+            arrays = self._in_order(runs)
+            runs = [[array] for array in arrays]
+            form = [(len(array.shape), scipy.sparse.issparse(array)) for array in arrays]
             if schema is None or form != self._form:
                 sparse = [sparse for _, sparse in form]
                 schema = self._schema = self._accept([array.shape for array in arrays], sparse)
@@ -168,89 +177,41 @@ class Pipeline:
                 batch.bucket_key = width
         return batches
 
-    def size_of(self, runs: list[Any]) -> int:
+    def size_of(self, runs: Any) -> int:
         """Return about how much memory a prepared block holds."""
         return sum(
             array.nbytes if hasattr(array, "nbytes") else array.data.nbytes + array.indices.nbytes
-            for run in runs
+            for run in (runs if self.transform is None else [runs.values()])
             for array in run
         )
 
-    def _transformed(
-        self, transform: Transform, runs: list[Any], rows: int, epoch: Epoch, batch: int
-    ) -> list[Any]:
-        arrays = {field.name: run[0] for field, run in zip(self.fields, runs, strict=True)}
-        rng = transform_rng(epoch.plan.seed, epoch.number, batch, epoch.plan.part)
-        try:
-            output = transform(arrays, rng)
-        except StopIteration as error:  # It would look like the end of the epoch.
-            raise RuntimeError("transform raised StopIteration") from error
-        self._check_names(output)
-        return [[self._checked(field, output[field.name], rows)] for field in self.fields]
+    def _in_order(self, output: dict[str, Values]) -> list[Values]:
+        """Return a transform's arrays in the order of the batch."""
+        assert self.transform is not None
+        self._keys = self._keys or self.transform.keys(output)
+        names = [key.name for key in self._keys]
+        if output.keys() != set(names):
+            raise ValueError(
+                f"transform returned the keys {list(output)}, and for another batch {names}. "
+                "Return the same keys for every batch."
+            )
+        return [output[name] for name in names]
 
     def _accept(self, shapes: list[tuple[int, ...]], sparse: list[bool]) -> Schema:
         forms = []
-        for field, shape, is_sparse in zip(self.fields, shapes, sparse, strict=True):
+        for key, shape, is_sparse in zip(self._keys, shapes, sparse, strict=True):
             bound = None
-            if is_sparse and isinstance(field.spec, CsrSpec):
-                bound = partial(field.spec.stored_bound, self._plan.batch_rows)
-            axis = batch_axis(field.title, shape, self._layout)
-            forms.append(Form(field.title, shape, axis, is_sparse, bound))
+            if is_sparse and key.field and isinstance(key.field.spec, CsrSpec):
+                bound = partial(key.field.spec.stored_bound, self._plan.batch_rows)
+            axis = batch_axis(key.title, shape, self._layout)
+            forms.append(Form(key.title, shape, axis, is_sparse, bound))
         self._adapter.accept(forms)
         layout = self._layout
         return Schema(
-            tuple(field.name for field in self.fields),
+            tuple(key.name for key in self._keys),
             tuple(layout if layout[form.axis] == "N" else "N" for form in forms),
-            sum(field.role == "data" for field in self.fields),
+            sum(key.role == "data" for key in self._keys),
         )
-
-    def _check_names(self, output: object) -> None:
-        names = [field.name for field in self.fields]
-        if not isinstance(output, Mapping):
-            raise TypeError(
-                f"transform returned a {type(output).__name__}. Return a dict with keys {names}."
-            )
-        if output.keys() != set(names):
-            raise ValueError(
-                f"transform returned the keys {list(output)}. Return exactly the keys {names}."
-            )
-
-    def _checked(self, field: Field, array: Any, rows: int) -> Values:
-        """Check one output of the transform, and make it fit for the backend."""
-        title = f"The transform's output for {field.title}"
-        if scipy.sparse.issparse(array):
-            if array.ndim != 2 or self._layout[0] != "N" or not scipy_holds(array.dtype):
-                raise ValueError(
-                    f"{title} is sparse, which needs two axes, N first in layout and a dtype that "
-                    f"scipy supports, not {array.shape}, {self._layout!r} and {array.dtype}."
-                )
-            # The transform may have edited the indices in place, behind scipy's cached flags.
-            csr = array.tocsr()
-            array = type(csr)((csr.data, csr.indices, csr.indptr), shape=csr.shape, copy=True)
-            array.check_format()
-            array.sum_duplicates()
-        else:
-            array = unmasked(title, array)
-            array = (
-                array.copy() if _pinned_beyond(array) > PINNED_BYTES / len(self.fields) else array
-            )
-        found = array.shape[batch_axis(title, array.shape, self._layout)]
-        if found != rows:
-            raise ValueError(
-                f"{title} has {found} rows, not the {rows} that it was given. A transform keeps "
-                "the rows and their order; choose rows with rows=."
-            )
-        return cast_values(title, array, self._adapter.dtype(title, array.dtype), NARROWED)
-
-
-def _pinned_beyond(array: Array) -> float:
-    """Return the memory that an array keeps alive beside its own, as a slice does."""
-    owner: Any = array
-    while getattr(owner, "base", None) is not None:
-        owner = owner.base
-    if hasattr(owner, "untyped_storage"):  # A torch tensor may be a slice itself.
-        return float(owner.untyped_storage().nbytes() - array.nbytes)
-    return float(getattr(getattr(owner, "obj", owner), "nbytes", math.inf) - array.nbytes)
 
 
 def _conversion(field: Field, delivered: DType) -> Callable[[Array], Array] | None:

@@ -21,9 +21,10 @@ from ndbatch.sources import hdf5, inside_array_like
 from ndbatch.spans.budget import Budget, allocate
 from ndbatch.spans.fetchers import take_now
 from ndbatch.spans.fields import Field
-from ndbatch.spans.pipeline import Pipeline, Prepared, Transform
+from ndbatch.spans.pipeline import Pipeline, Prepared
 from ndbatch.spans.span import Span
 from ndbatch.spans.span_sizes import SpanSize
+from ndbatch.spans.transform import Transform
 from ndbatch.workers import Call, Crew
 
 #: The default of `buffer_bytes`.
@@ -178,10 +179,17 @@ class Reader:
         finally:
             crew.close()
 
-    def one(self, epoch: Epoch, batch: int, *, widest: bool = False) -> DataBatch:
-        """Read one batch by itself, on this thread. `widest` pads it as far as any batch is."""
+    def one(
+        self, epoch: Epoch, batch: int, *, widest: bool = False, only_row: int | None = None
+    ) -> DataBatch:
+        """Read one batch by itself, on this thread.
+
+        For a look at its shapes, `widest` pads it as far as any batch is, and `only_row` puts that
+        source row in all its places.
+        """
         start = epoch.start_of(batch)
         rows = epoch.rows(start, epoch.start_of(batch + 1))
+        rows = rows if only_row is None else np.full_like(rows, only_row)
         with closing(Crew(0)) as crew:
             span = Span(crew, self.pipeline, self.budget, epoch, start, rows)
             prepared = span.prepare(span.request(range(batch, batch + 1)), widest)

@@ -149,3 +149,13 @@ def test_what_a_sharding_cannot_divide_is_refused(arguments, message):
 def test_a_device_name_is_refused():
     with pytest.raises(TypeError, match=r"device='cpu'.*jax.devices"):
         NDArrayIter(X, backend="jax", device="cpu")
+
+
+@pytest.mark.parametrize(("setting", "value"), [("debug_nans", np.nan), ("debug_infs", np.inf)])
+def test_data_that_a_debug_setting_looks_for_is_loaded_in_silence(setting, value, capfd):
+    x = np.array([[1, value]] * 4, "f4")
+    with getattr(jax, setting)(True):
+        batches = list(NDArrayIter(x, scipy.sparse.csr_matrix(x), 2, backend="jax"))
+    for batch in batches:
+        same(batch.data[0], x[:2]), same(batch.label[0], x[:2])
+    assert len(batches) == 2 and not capfd.readouterr().out

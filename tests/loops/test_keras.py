@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 from sklearn.datasets import load_digits
 
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter
+from ndbatch import ArrayDataset, DataBatch, DataLoader, NDArrayIter
 from tests.support import same
 
 keras = pytest.importorskip("keras")
@@ -109,6 +109,18 @@ def test_several_inputs_keep_their_form():
     (x,) = Dataset(NDArrayIter([X, Y], None, 4))[0]
     named, y = Dataset(NDArrayIter({"a": X, "b": Y}, {"y": Y}, 4))[0]
     assert (type(x), len(x), list(named), list(y)) == (tuple, 2, ["a", "b"], ["y"])
+
+
+def test_a_subclasss_own_batches_and_a_transforms_keys_reach_keras():
+    class ByHand(NDArrayIter):
+        def next(self):
+            batch = super().next()
+            return DataBatch([-batch.data[0]], batch.label, batch.pad)
+
+    x, y = list(Dataset(ByHand({"x": X}, Y, 200)))[1]
+    same(x["x"], -X[200:]), same(y, Y[200:])
+    (x,) = Dataset(NDArrayIter({"x": X}, Y, 4, transform=lambda a: {"twice": 2 * a["x"]}))[0]
+    same(x["twice"], 2 * X[:4])
 
 
 def test_what_keras_cannot_run_exactly_is_refused():

@@ -1,7 +1,8 @@
-"""Lightning and accelerate, given our iterators as they are."""
+"""Lightning, given our iterators as they are."""
 
 import json
 import textwrap
+import warnings
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ from sklearn.datasets import load_digits
 
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter, Ragged
 from tests.loops.jobs import finished, torchrun
-from tests.support import same
+from tests.support import recipes, same
 
 lightning = pytest.importorskip("lightning")
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::FutureWarning", "error:Lightning has cycled"
+)
 
 X, Y = load_digits(return_X_y=True)
 X, Y = (X[:50] / 16).astype("f4"), Y[:50]
@@ -143,19 +146,94 @@ def test_auto_parts_divide_the_rows_under_ddp(tmp_path):
         assert list(map(tuple, json.loads((tmp_path / f"{rank}.json").read_text()))) == expected
 
 
-def test_accelerate_takes_the_iterator_moves_its_batches_and_checkpoints_it(tmp_path):
-    from accelerate import Accelerator
-    from accelerate.utils import find_batch_size, send_to_device
+class Paired(Model):
+    def training_step(self, batch, number):
+        return super().training_step(batch["short"], number)
 
-    accelerator, it = Accelerator(cpu=True), DOORS["pad"](seed=0)
-    assert accelerator.prepare(it) is it
-    accelerator.register_for_checkpointing(it)
-    moved = send_to_device(it.next(), "meta")
-    assert moved.data[0].is_meta and moved.mask.is_meta and find_batch_size(moved.data) == 12
-    accelerator.save_state(tmp_path)
-    following = it.next().index
-    accelerator.load_state(tmp_path)
-    same(it.next().index, following)
+
+def fit_paired(kind, fitter, **options):
+    """Return the orders of the shorter iterator, which has one batch to the other's three."""
+    short = kind(X, np.arange(50), 50, True, seed=0, backend="torch")
+    fitter.fit(model := Paired(), {"long": NDArrayIter(range(3)), "short": short}, **options)
+    return [tuple(rows) for _, rows in model.steps]
+
+
+def test_a_cycled_iterator_repeats_with_a_warning_and_the_recipe_does_not(tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    with pytest.warns(UserWarning, match="sampler = None"):
+        assert len(set(fit_paired(NDArrayIter, trainer()))) == 5
+    cycled = recipes("frameworks.md", "class Cycled", NDArrayIter=NDArrayIter)["Cycled"]
+    saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    orders = fit_paired(cycled, trainer(callbacks=[saving], enable_checkpointing=True))
+    assert len(set(orders)) == 9
+    assert fit_paired(cycled, trainer(), ckpt_path=tmp_path / "epoch=0.ckpt") == orders[3:]
+
+
+def test_overfitting_warns_of_a_shuffle_and_has_the_same_rows_without_one():
+    with pytest.warns(UserWarning, match="overfit_batches cannot turn off"):
+        trainer(overfit_batches=1).fit(Model(), DOORS["pad"](seed=0))
+    for it, option in [
+        (NDArrayIter(X, np.arange(50), 4, backend="torch"), "overfit_batches"),
+        (DataLoader(ArrayDataset(X, range(50)), 4, backend="torch"), "limit_train_batches"),
+    ]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "overfit_batches cannot")
+            trainer(**{option: 1}).fit(model := Model(), it)
+        assert model.steps == [(epoch, [0, 1, 2, 3]) for epoch in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("tail", "masks", "count"), [("pad", False, 60), ("pad", True, 50), ("keep", False, 50)]
+)
+def test_predict_has_no_filler_with_keep_or_the_mask(tail, masks, count):
+    class Predicting(Model):
+        def predict_step(self, batch, _):
+            return batch.label[0][batch.mask] if masks else batch.label[0]
+
+    it = NDArrayIter(X, np.arange(50), 12, False, tail, backend="torch")
+    same(torch.cat(trainer().predict(Predicting(), it)), np.arange(count) % 50)
+
+
+def test_a_tensor_parallel_mesh_warns_of_auto_and_the_recipe_gives_its_ranks_one_part(tmp_path):
+    code = """
+        import json, warnings
+        from lightning.pytorch.strategies import ModelParallelStrategy
+        from tests.loops.test_lightning import DOORS, Model, recipes, trainer
+
+        class Sharded(Model):
+            def configure_model(self):
+                pass
+
+            def train_dataloader(self):
+                return DOORS["pad"](seed=0, **parts(self.trainer))
+
+        results = []
+        recipe = recipes("frameworks.md", "def parts_of")["parts_of"]
+        for parts in (recipe, lambda _: {"num_parts": "auto"}):
+            strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+            with warnings.catch_warnings(record=True) as said:
+                (fitter := trainer(strategy=strategy, devices=2)).fit(model := Sharded())
+            results += [model.steps, any("data-parallel" in str(w.message) for w in said)]
+        with open(f"{fitter.global_rank}.json", "w") as file:
+            json.dump(results, file)
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(code))
+    finished(torchrun("script.py"), tmp_path)
+    for rank in range(2):
+        steps, warned, _, auto_warned = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert list(map(tuple, steps)) == steps_of(DOORS["pad"](seed=0))
+        assert auto_warned and not warned
+
+
+def test_torch_neither_seeds_us_nor_sees_our_workers():
+    def order():
+        torch.manual_seed(0)
+        return DataLoader(range(50), 50, True).next().tolist()
+
+    asking = ArrayDataset([0]).transform(lambda _: torch.utils.data.get_worker_info())
+    with DataLoader(asking, 1, num_workers=1) as loader:
+        assert loader.next() == [None] and order() != order()
 
 
 @pytest.mark.filterwarnings("ignore:os.fork")

@@ -12,12 +12,15 @@ from tests.released.record import SIGNATURES, public_names, signature
 
 RECORDS = json.loads(SIGNATURES.read_text())
 DOORS = ("ndbatch.keras", "ndbatch.mxnet")
-ADDED = {"View", "concat", "view", "__copy__"}
+ADDED = {"View", "concat", "view", "__copy__", "keys", "__init_subclass__"}
+ADDED |= {"DataIter", "ResizeIter", "PrefetchingIter"}
 WIDENED = {
     "(path_or_paths_or_glob, key)": (
         "(path_or_paths_or_glob, key, *, axis=0, join=None, unpack=False)"
     )
 }
+_LOADER = RECORDS["ndbatch.DataLoader"]
+WIDENED[_LOADER] = f"{_LOADER[:-1]}, drop_last=None, collate_fn=None, **unknown)"
 
 
 @pytest.mark.parametrize(

@@ -190,7 +190,9 @@ class JaxAdapter(Adapter):
         identity = self._compiled.get(shapes)
         if identity is None and len(self._compiled) < _MOST_COMPILED:
             identity = self._compiled[shapes] = _identity(self._shardings(arrays, axes))
-        if identity is not None:
+        # Under these settings a compiled function fails on data with a NaN or an infinity.
+        checks = jax.debug_nans.value or jax.debug_infs.value
+        if identity is not None and not checks:
             # A transfer guard or a mesh may forbid this. Without jit it does nothing, and inside
             # a trace it gives tracers, which would outlive that.
             try:

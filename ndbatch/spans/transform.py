@@ -1,0 +1,124 @@
+"""Calling the user's `transform` on one batch, and checking what it returns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from ndbatch import arguments
+from ndbatch.adapters import NARROWED, Adapter
+from ndbatch.arrays import Array, Values, scipy_holds, unmasked
+from ndbatch.casting import cast_values
+from ndbatch.plan import Epoch, transform_rng
+from ndbatch.sources import batch_axis
+from ndbatch.spans.fields import Field
+
+Transform = (
+    Callable[[dict[str, Any]], Mapping[str, Any]]
+    | Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+)
+
+
+class Key(NamedTuple):
+    """One array of a batch: a field's, or one that the transform added."""
+
+    name: str
+    role: str
+    field: Field | None
+
+    @property
+    def title(self) -> str:
+        """Its name in errors."""
+        return f"{self.role} {self.name!r}"
+
+
+def takes_rng(transform: Any) -> bool:
+    """Say whether `transform` gets a generator, or raise if it cannot be called either way."""
+    arguments.function("transform", transform, "fn(arrays) or fn(arrays, rng)")
+    try:
+        arguments.takes("transform", transform, 2, "")
+    except TypeError:
+        arguments.takes("transform", transform, 1, "fn(arrays) or fn(arrays, rng)")
+        return False
+    return True
+
+
+class Transformer:
+    """Runs a transform on any thread. An output may pin `spare_bytes` beside its own memory."""
+
+    def __init__(
+        self, function: Any, fields: list[Field], layout: str, adapter: Adapter, spare_bytes: int
+    ) -> None:
+        self._function, self._takes_rng = function, takes_rng(function)
+        self._layout, self._adapter, self._spare_bytes = layout, adapter, spare_bytes
+        self._given = {field.name: Key(field.name, field.role, field) for field in fields}
+
+    def __call__(self, runs: list[Any], rows: int, epoch: Epoch, batch: int) -> dict[str, Values]:
+        """Return the checked output for one batch, of which `runs` has each field's array."""
+        given: list[Any] = [{name: run[0] for name, run in zip(self._given, runs, strict=True)}]
+        if self._takes_rng:
+            given.append(transform_rng(epoch.plan.seed, epoch.number, batch, epoch.plan.part))
+        try:
+            output = self._function(*given)
+        except StopIteration as error:  # It would look like the end of the epoch.
+            raise RuntimeError("transform raised StopIteration") from error
+        if not isinstance(output, Mapping):
+            raise TypeError(
+                f"transform returned a {type(output).__name__}. Return a dict of arrays, such as "
+                f"the one that it was given, with the keys {list(self._given)}."
+            )
+        spare = self._spare_bytes / max(1, len(output))
+        return {name: self._checked(name, output[name], rows, spare) for name in output}
+
+    def keys(self, output: Mapping[str, Values]) -> list[Key]:
+        """Return an output's keys as they are delivered: kept data, new data, kept labels."""
+        kept = [key for name, key in self._given.items() if name in output]
+        added = [Key(name, "data", None) for name in output if name not in self._given]
+        if not (data := [key for key in kept if key.role == "data"] + added):
+            raise ValueError(
+                f"transform returned the keys {list(output)}, which leaves the batch no data. "
+                "Keep one of the data inputs, or add a key."
+            )
+        return data + [key for key in kept if key.role != "data"]
+
+    def _checked(self, name: Any, array: Any, rows: int, spare: float) -> Values:
+        """Check one output, and make it fit for the backend."""
+        if not isinstance(name, str):
+            raise TypeError(f"transform returned the key {name!r}. Name each array with a string.")
+        key = self._given.get(name) or Key(name, "data", None)
+        title = f"The transform's output for {key.title}"
+        if scipy.sparse.issparse(array):
+            if array.ndim != 2 or self._layout[0] != "N" or not scipy_holds(array.dtype):
+                raise ValueError(
+                    f"{title} is sparse, which needs two axes, N first in layout and a dtype that "
+                    f"scipy supports, not {array.shape}, {self._layout!r} and {array.dtype}."
+                )
+            # The transform may have edited the indices in place, behind scipy's cached flags.
+            csr = array.tocsr()
+            array = type(csr)((csr.data, csr.indices, csr.indptr), shape=csr.shape, copy=True)
+            array.check_format()
+            array.sum_duplicates()
+        else:
+            array = unmasked(title, array)
+            array = array.copy() if _pinned_beyond(array) > spare else array
+        found = array.shape[batch_axis(title, array.shape, self._layout)]
+        if found != rows:
+            raise ValueError(
+                f"{title} has {found} rows, not the {rows} that it was given. A transform keeps "
+                "the rows and their order; choose rows with rows=."
+            )
+        return cast_values(title, array, self._adapter.dtype(title, array.dtype), NARROWED)
+
+
+def _pinned_beyond(array: Array) -> float:
+    """Return the memory that an array keeps alive beside its own, as a slice does."""
+    owner: Any = array
+    while getattr(owner, "base", None) is not None:
+        owner = owner.base
+    if hasattr(owner, "untyped_storage"):  # A torch tensor may be a slice itself.
+        return float(owner.untyped_storage().nbytes() - array.nbytes)
+    return float(getattr(getattr(owner, "obj", owner), "nbytes", math.inf) - array.nbytes)
