@@ -31,8 +31,8 @@ def before_epoch(stream: Stream[Any], number: int) -> None:
     if number and current.begun and current.epoch.number >= number:
         faults.append(
             "Lightning has cycled this iterator beside a longer one, and now sets its epoch back, "
-            "so its orders and random numbers repeat. Give Lightning a subclass of it that has "
-            "`sampler = None`."
+            "so its orders and random numbers repeat. Use the manual's subclass `Cycled` "
+            "(Frameworks, Lightning), whose set_epoch only moves forward."
         )
     if trainer.overfit_batches and plan.random:
         faults.append(

@@ -243,7 +243,9 @@ def test_samples_that_differ_name_the_path_and_their_indices(workers):
 def test_every_array_of_a_batch_is_the_backends(backend, workers):
     Pair = namedtuple("Pair", "x name")
     samples = [{"p": Pair(np.full(2, n, "f4"), "s"), "n": n} for n in range(2)]
-    with DataLoader(samples, 2, backend=backend, pin_memory=True, **workers) as loader:
+    with DataLoader(
+        samples, 2, backend=backend, pin_memory=backend == "torch", **workers
+    ) as loader:
         batch = loader.next()
     assert type(batch["p"]) is Pair and batch["p"].name == ["s", "s"]
     assert type(batch["n"]).__module__.startswith(backend)
@@ -332,7 +334,8 @@ class Endless:
         ({"sampler": [3]}, "index 3, but the dataset has 3"),
         ({"sampler": [-1]}, "index -1"),
         ({"sampler": [True]}, "flatnonzero"),
-        ({"sampler": [0.0]}, "integer indices"),
+        ({"dataset": ArrayDataset([1]), "sampler": [0.0]}, "integer indices"),
+        ({"sampler": [0.0]}, "must be integers"),
         ({"sampler": Endless()}, r"len\(\) of 2.*gave more"),
         ({"batch_sampler": [0], "batch_size": None}, "for single indices use sampler"),
         ({"batch_sampler": [[]], "batch_size": None}, "at least one index"),

@@ -103,6 +103,7 @@ TWO_PROCESSES = """
             seen.extend(self.getindex().tolist())
             return super().getlabel()
 
+    keras.utils.set_random_seed(0)
     keras.distribution.set_distribution(spread := keras.distribution.DataParallel())
     results = []
     for spread.auto_shard_dataset, options in [

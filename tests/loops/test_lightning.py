@@ -154,20 +154,26 @@ class Paired(Model):
 def fit_paired(kind, fitter, **options):
     """Return the orders of the shorter iterator, which has one batch to the other's three."""
     short = kind(X, np.arange(50), 50, True, seed=0, backend="torch")
-    fitter.fit(model := Paired(), {"long": NDArrayIter(range(3)), "short": short}, **options)
+    fitter.fit(
+        model := Paired(),
+        {"long": NDArrayIter(range(3), backend="torch"), "short": short},
+        **options,
+    )
     return [tuple(rows) for _, rows in model.steps]
 
 
 def test_a_cycled_iterator_repeats_with_a_warning_and_the_recipe_does_not(tmp_path):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    with pytest.warns(UserWarning, match="sampler = None"):
+    with pytest.warns(UserWarning, match="subclass `Cycled`"):
         assert len(set(fit_paired(NDArrayIter, trainer()))) == 5
     cycled = recipes("frameworks.md", "class Cycled", NDArrayIter=NDArrayIter)["Cycled"]
     saving = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
-    orders = fit_paired(cycled, trainer(callbacks=[saving], enable_checkpointing=True))
+    steps = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    orders = fit_paired(cycled, trainer(callbacks=[saving, steps], enable_checkpointing=True))
     assert len(set(orders)) == 9
-    assert fit_paired(cycled, trainer(), ckpt_path=tmp_path / "epoch=0.ckpt") == orders[3:]
+    for name, done in {"epoch=0": 3, "step=3": 3, "step=4": 4, "step=5": 5}.items():
+        assert fit_paired(cycled, trainer(), ckpt_path=tmp_path / f"{name}.ckpt") == orders[done:]
 
 
 def test_overfitting_warns_of_a_shuffle_and_has_the_same_rows_without_one():

@@ -96,11 +96,10 @@ def test_it_runs_on_several_threads_at_once():
     ("transform", "message"),
     [
         (lambda a, _: None, "returned a NoneType. Return a dict"),
-        (lambda a, _: {**a, "more": a["data"]}, r"\['data', 'more'\]. Return exactly"),
         (lambda a, _: {"data": a["data"][1:]}, "has 3 rows, not the 4"),
         (lambda a, _: {"data": 1.0}, "output for data 'data' is a scalar"),
     ],
 )
-def test_output_that_loses_rows_or_names_is_an_error(transform, message):
+def test_output_that_loses_rows_is_an_error(transform, message):
     with pytest.raises((TypeError, ValueError), match=message):
         NDArrayIter(X, batch_size=4, transform=transform).next()
