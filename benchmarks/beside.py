@@ -18,7 +18,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.race import Setting, whole
+from benchmarks.race import Setting
 
 _ROOT = Path(__file__).parent.parent
 _LEAST_RATIO = 0.95
@@ -31,21 +31,22 @@ def serve(name: str) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         work = WORKLOADS[name](Setting(Path(folder), 1, stack))
         it = stack.enter_context(work.build())
-        epoch = work.ours(it) if work.ours else whole(lambda: it)
+        epoch = work.timed(it)
         os.sync()
         epoch()
+        print("ready", flush=True)
         for _ in sys.stdin:
             print(epoch(), flush=True)
 
 
 def ratios(name: str, packages: list[Path], seconds: float) -> list[float]:
-    """Return the second package's speed over the first's, in each round."""
+    """Return the second package's speed over the first's in each round, if the first can run."""
     with ExitStack() as stack:
         sides = []
         for package in packages:
             # `-m` puts the working directory first on the path, and that decides which is imported.
             command = [sys.executable, "-W", "ignore", "-m", "benchmarks.beside", "--serve", name]
-            environment = {**os.environ, "PYTHONPATH": str(_ROOT), "MXNET_PYTHON": "none"}
+            environment = {**os.environ, "PYTHONPATH": str(_ROOT)}
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             process = subprocess.Popen(command, cwd=package, env=environment, **pipes)
             sides.append(stack.enter_context(process))
@@ -54,7 +55,11 @@ def ratios(name: str, packages: list[Path], seconds: float) -> list[float]:
             print(file=sides[side].stdin, flush=True)
             return float(sides[side].stdout.readline())
 
-        timed(0), timed(1)
+        ready = [side.stdout.readline() for side in sides]
+        if not ready[1]:
+            raise RuntimeError(f"The workload {name} failed.")
+        if not ready[0]:
+            return []
         found, end = [], time.perf_counter() + seconds
         while len(found) < 2 or time.perf_counter() < end:
             before, now, again, after = map(timed, (0, 1, 1, 0))
@@ -81,6 +86,9 @@ def main() -> int:
             found = []
             for _ in range(options.pairs):
                 found += ratios(name, [Path(folder), _ROOT], options.seconds)
+            if not found:
+                print(f"| {name} | the revision cannot run it | | |", flush=True)
+                continue
             low, median, high = statistics.quantiles(found, method="inclusive")
             print(f"| {name} | {median:.2f} | {low:.2f}-{high:.2f} | {len(found)} |", flush=True)
             worst = min(worst, median)

@@ -24,7 +24,7 @@ import numpy as np
 import scipy.sparse
 
 from benchmarks import data, limits, peers
-from benchmarks.workloads.hdf5 import row_by_row, sorted_rows
+from benchmarks.loops import row_by_row, sorted_rows
 from ndbatch import NDArrayIter, open_hdf5
 
 _SECONDS, _BATCHES = 3.0, 300

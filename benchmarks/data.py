@@ -24,6 +24,11 @@ def images() -> np.ndarray:
     return coarse.repeat(16, 2).repeat(16, 3) + rng.integers(0, 8, (20_000, 3, 64, 64), np.uint8)
 
 
+def labels(rows: int) -> np.ndarray:
+    """Return an int64 class for each row."""
+    return np.random.default_rng(0).integers(10, size=rows)
+
+
 def sparse(rows: int, stored: int, columns: int = 50_000) -> Any:
     """Return a float32 CSR matrix of small counts, with `stored` values in each row."""
     rng = np.random.default_rng(0)

@@ -17,7 +17,6 @@ from typing import Any
 
 import deflate
 import h5py
-import numpy as np
 
 _SAMPLE_BYTES = 2**27
 
@@ -26,18 +25,6 @@ def drop_pages(path: Path) -> None:
     """Drop the file from the page cache. Pages that a process has mapped stay."""
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def memcpy_seconds(size: int) -> float:
-    """Return how long one core needs to copy `size` bytes, in order, into one small buffer."""
-    source = np.ones((2 * _SAMPLE_BYTES // 2**18, 2**18), np.uint8)
-    target, times = source[0].copy(), []
-    for _ in range(5):
-        start = time.perf_counter()
-        for piece in source:
-            target[:] = piece
-        times.append(time.perf_counter() - start)
-    return min(times) * size / source.nbytes
 
 
 def inflate_seconds(path: Path, key: str) -> float:

@@ -8,16 +8,21 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import scipy.sparse
 
-from benchmarks.race import Runner, sampled
+from benchmarks.race import Peer, Runner, sampled
 
-TORCH, EXPERT, GRAIN, MXNET = COLUMNS = ("torch", "torch, expert", "Grain", "MXNet")
+TORCH, EXPERT, GRAIN, MXNET = LIBRARIES = ("torch's loader", "torch, expert", "Grain", "MXNet")
 MXNET_PYTHON = Path(os.environ.get("MXNET_PYTHON", ".venvs/oldest/bin/python"))
+ANNBATCH_PYTHON = Path(".venvs/annbatch/bin/python")
+#: What the peers' processes said of their own setting up, by peer.
+SAID: dict[str, str] = {}
 _rng = np.random.default_rng(0)
 
 
@@ -47,46 +52,77 @@ def tuned_h5py(path: Path, cache_bytes: int) -> h5py.File:
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_sieve_buf_size(0)
     access.set_cache(0, 100_003, cache_bytes, 0.75)
-    return h5py.File(h5py.h5f.open(bytes(path), h5py.h5f.ACC_RDONLY, fapl=access))
+    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, fapl=access))
 
 
-def torch_usual(dataset: Any, size: int, **options: Any) -> Runner:
+def torch_usual(dataset: Any, size: int, aim: float | None = None, **options: Any) -> Peer:
     """torch's DataLoader as most people write it: a sample at a time."""
-    from torch.utils import data
 
-    loader = data.DataLoader(dataset, size, shuffle=True, **options)
-    return sampled(
-        lambda: loader, len(loader), loader.num_workers or 1, getattr(dataset, "on_disk", False)
-    )
+    def runner() -> Runner:
+        from torch.utils import data
 
+        loader = data.DataLoader(dataset, size, shuffle=True, **options)
+        on_disk = getattr(dataset, "on_disk", False)
+        return sampled(lambda: loader, len(loader), loader.num_workers or 1, on_disk)
 
-def torch_expert(dataset: Indexed, size: int, workers: int = 0) -> Runner:
-    """torch's DataLoader with a `BatchSampler`, indexing the dataset a whole batch at a time."""
-    from torch.utils import data
-
-    batches = data.BatchSampler(data.RandomSampler(dataset), size, drop_last=False)
-    loader = data.DataLoader(dataset, None, sampler=batches, num_workers=workers)
-    return sampled(lambda: loader, len(loader), workers or 1, dataset.on_disk)
+    return Peer(TORCH, runner, aim)
 
 
-def grain(dataset: Indexed, size: int, threads: int = 0) -> Runner:
+def torch_expert(dataset: Indexed, size: int, workers: int = 0) -> Peer:
+    """torch's DataLoader with `sampler=randperm(n).split(size)`: a whole batch at a time."""
+
+    def runner() -> Runner:
+        import torch
+
+        def epoch() -> Any:
+            batches = torch.randperm(len(dataset)).split(size)
+            options = {"sampler": batches, "num_workers": workers, "collate_fn": tuple}
+            return torch.utils.data.DataLoader(dataset, None, **options)
+
+        return sampled(epoch, -(-len(dataset) // size), workers or 1, dataset.on_disk)
+
+    return Peer(EXPERT, runner)
+
+
+def grain(dataset: Indexed, size: int, threads: int = 0) -> Peer:
     """Grain's shuffle of the row numbers, batched and then read a whole batch at a time."""
-    import grain
 
-    seeds, options = itertools.count(), grain.ReadOptions(threads, 2 * threads)
+    def runner() -> Runner:
+        import grain
 
-    def epoch() -> Any:
-        rows = grain.MapDataset.range(len(dataset)).shuffle(next(seeds)).batch(size)
-        return rows.map(dataset.read).to_iter_dataset(options)
+        seeds, options = itertools.count(), grain.ReadOptions(threads, 2 * threads)
 
-    return sampled(epoch, -(-len(dataset) // size), threads or 1, dataset.on_disk)
+        def epoch() -> Any:
+            rows = grain.MapDataset.range(len(dataset)).shuffle(next(seeds)).batch(size)
+            return rows.map(dataset.read).to_iter_dataset(options)
+
+        return sampled(epoch, -(-len(dataset) // size), threads or 1, dataset.on_disk)
+
+    return Peer(GRAIN, runner)
 
 
-def mxnet(stack: ExitStack, path: Path, size: int, cache_bytes: int = 0) -> dict[str, Runner]:
-    """MXNet's NDArrayIter over a .npy or .h5 file, in its own venv, if it has one."""
-    if not MXNET_PYTHON.exists():
-        return {}
-    command = [MXNET_PYTHON, "-W", "ignore", "-m", "benchmarks.mxnet_peer", path, size, cache_bytes]
+def stacked_sparse(samples: list[tuple[Any, Any]]) -> tuple[Any, np.ndarray]:
+    """The `collate_fn` that torch needs for scipy's rows."""
+    rows, labels = zip(*samples, strict=True)
+    return scipy.sparse.vstack(rows), np.array(labels)
+
+
+def mxnet(stack: ExitStack, path: Callable[[], Path], size: int, cache_bytes: int = 0) -> Peer:
+    """MXNet's NDArrayIter over a .npy or .h5 file."""
+    return Peer(MXNET, lambda: _served(stack, MXNET_PYTHON, "mxnet", path(), size, cache_bytes))
+
+
+def annbatch(stack: ExitStack, path: Path, size: int, aim: float | None = None) -> Peer:
+    """annbatch over its own copy of an .h5ad file. It shuffles runs of 512 rows."""
+    runner = partial(_served, stack, ANNBATCH_PYTHON, "annbatch", path, size)
+    return Peer("annbatch on its own copy", runner, aim)
+
+
+def _served(stack: ExitStack, python: Path, library: str, *arguments: Any) -> Runner | None:
+    """Start a peer in a venv of its own. It times an epoch for each line that it is sent."""
+    if not python.exists():
+        return None
+    command = [python, "-W", "ignore", "-m", f"benchmarks.{library}_peer", *arguments]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = stack.enter_context(subprocess.Popen(list(map(str, command)), **pipes))
 
@@ -94,4 +130,5 @@ def mxnet(stack: ExitStack, path: Path, size: int, cache_bytes: int = 0) -> dict
         print(file=process.stdin, flush=True)
         return float(process.stdout.readline())
 
-    return {MXNET: run} if process.stdout.readline() else {}
+    SAID[library] = process.stdout.readline().strip()
+    return run if SAID[library] else None

@@ -1,25 +1,25 @@
-"""What a race is, and timing its runners. MXNet's venv imports this too."""
+"""What a race is, and timing its runners. The peers' own venvs import this too."""
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-#: Returns one shuffled epoch's batches. Whatever starts an epoch happens inside the timing.
-Epochs = Callable[[], Iterable[object]]
+#: Returns one epoch's pairs of data and labels. Whatever starts an epoch is inside the timing.
+Epochs = Callable[[], Iterable[Any]]
 #: Runs an epoch, or enough of one, and returns the seconds that a whole one takes.
 Runner = Callable[[], float]
 
 _SAMPLE_SECONDS = 0.5
 _SLOW_SECONDS = 3.0
-# A runner leaves the race once it has had this long, so the slow ones run fewer rounds.
-_PEER_SECONDS = 2.0
-_REFERENCE_SECONDS = 6.0
+# A peer leaves the race once it has had this long. One that is close to us, or has an aim, stays
+# for longer, and for some rounds at least.
+_PEER_SECONDS, _CLOSE_SECONDS = 1.0, 3.0
+_CLOSE_RATIO, _LEAST_ROUNDS, _MOST_ROUNDS = 3, 5, 41
 
 
 @dataclass(frozen=True)
@@ -32,34 +32,57 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class Peer:
+    """What we race against, with the least ratio that we aim for, if there is one."""
+
+    name: str
+    #: Sets it up. It gives `None` for a library that is not installed.
+    runner: Callable[[], Runner | None]
+    aim: float | None = None
+    #: False for a yardstick that nobody could train with, or that is ndbatch itself.
+    rival: bool = True
+
+
+@dataclass(frozen=True)
 class Race:
-    """One workload: our iterator, a reference with a target, and the peer libraries."""
+    """One workload: our iterator, and its peers, of which the first is the usual loop."""
 
     work: str
     rows: int
-    #: Builds our iterator. It takes `num_workers` where `waits` is set.
+    #: Builds our iterator. It takes `num_workers` where `threads` or `waits` is set.
     build: Callable[..., Any]
-    reference_name: str
-    reference: Runner
-    target: float
-    peers: dict[str, Runner] = field(default_factory=dict)
-    rounds: int = 41
+    peers: list[Peer]
     #: How our iterator is timed, if not by a plain epoch.
     ours: Callable[[Any], Runner] | None = None
-    #: "memcpy" or "inflate", and the seconds that it takes over an epoch's bytes.
-    limit: tuple[str, Runner] | None = None
     buffer_bytes: int | None = None
+    #: Whether to race it on two threads against itself on none.
+    threads: bool = True
     #: Whether to measure how long a loop with work of its own waits.
     waits: bool = False
 
+    def timed(self, it: Any) -> Runner:
+        """Return the runner for an iterator that `build` made."""
+        return self.ours(it) if self.ours else whole(lambda: it)
+
 
 def whole(epoch: Epochs) -> Runner:
-    """Time every batch."""
+    """Time every batch, unpacked as a training loop unpacks it."""
 
     def run() -> float:
         start = time.perf_counter()
-        for _ in epoch():
+        for _x, _y in epoch():
             pass
+        return time.perf_counter() - start
+
+    return run
+
+
+def clocked(loop: Callable[[], object]) -> Runner:
+    """Time a function that runs its loop itself, where a generator would slow it down."""
+
+    def run() -> float:
+        start = time.perf_counter()
+        loop()
         return time.perf_counter() - start
 
     return run
@@ -73,7 +96,7 @@ def sampled(epoch: Epochs, batches: int, workers: int = 1, on_disk: bool = False
 
     def run() -> float:
         start = opened = now = time.perf_counter()
-        for count, _ in enumerate(epoch(), 1):
+        for count, (_x, _y) in enumerate(epoch(), 1):
             now = time.perf_counter()
             if count == workers:
                 opened = now
@@ -86,23 +109,30 @@ def sampled(epoch: Epochs, batches: int, workers: int = 1, on_disk: bool = False
     return run
 
 
-def run(ours: Runner, race: Race, rounds: int) -> tuple[float, dict[str, list[float]]]:
-    """Return our median seconds, and our speed over each other runner's in each round.
+def run(
+    ours: Runner, others: dict[Peer, Runner], least: int = _LEAST_ROUNDS
+) -> tuple[list[float], dict[Peer, list[float]]]:
+    """Return our seconds in each round, and our speed over each peer's.
 
     The runners take turns, so that a change in the machine's speed falls on all of them.
     """
-    others = {"reference": race.reference, **race.peers}
-    left = dict.fromkeys(others, _PEER_SECONDS) | {"reference": _REFERENCE_SECONDS}
-    times, ratios = [], {name: [] for name in others}
-    for _ in range(rounds):
-        start = time.perf_counter()
+    times, ratios, spent = [], {peer: [] for peer in others}, dict.fromkeys(others, 0.0)
+
+    def stays(peer: Peer) -> bool:
+        close = min(ratios[peer]) < max(_CLOSE_RATIO, 1.5 * (peer.aim or 0))
+        if close and len(times) < least:
+            return True
+        return spent[peer] < (_CLOSE_SECONDS if close or peer.aim else _PEER_SECONDS)
+
+    racing = list(others)
+    while racing and len(times) < _MOST_ROUNDS:
         times.append(ours())
-        for name in [name for name in others if left[name] > 0]:
-            ratios[name].append(others[name]() / times[-1])
-            left[name] += start - (start := time.perf_counter())
-        if max(left.values()) <= 0:
-            break
-    return statistics.median(times), ratios
+        for peer in racing:
+            start = time.perf_counter()
+            ratios[peer].append(others[peer]() / times[-1])
+            spent[peer] += time.perf_counter() - start + times[-1]
+        racing = list(filter(stays, racing))
+    return times, ratios
 
 
 def waiting_share(batches: Iterable[object], step_seconds: float, seconds: float) -> float:

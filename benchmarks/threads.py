@@ -18,7 +18,7 @@ from unittest.mock import patch
 import h5py
 
 from benchmarks import data
-from benchmarks.race import whole
+from benchmarks.race import clocked
 from ndbatch import NDArrayIter
 from ndbatch.spans.buffer import Buffer
 from ndbatch.workers import usable_cores
@@ -79,7 +79,7 @@ def _gil_share(dataset: h5py.Dataset, size: int, library: Path) -> str:
 def _seconds(dataset: h5py.Dataset, size: int, threads: int | None) -> float:
     def first_epoch() -> float:
         with NDArrayIter(dataset, None, size, True, "keep", num_workers=threads) as it:
-            return whole(lambda: it)()
+            return clocked(lambda: sum(1 for _ in it))()
 
     return statistics.median(first_epoch() for _ in range(3))
 

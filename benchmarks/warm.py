@@ -10,15 +10,14 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.race import Runner, whole
-from benchmarks.strongest import WORKLOADS
+from benchmarks.race import Runner, Setting
+from benchmarks.workloads import WORKLOADS
 from ndbatch.spans.lookahead import Lookahead
 
-_NAMES = "contiguous", "files", "gzip", "images", "h5ad", "variable-length"
+_NAMES = "contiguous", "files", "gzip", "gzip-images", "h5ad", "variable-length"
 _MOST_COST = 0.05
 
 
@@ -58,15 +57,16 @@ def main() -> int:
     seconds = parser.parse_args().seconds
     print("| work | time that requests add | their share of CPU time |\n|---|--:|--:|")
     missed = False
-    for title, build, _ in map(WORKLOADS.get, _NAMES):
+    for name in _NAMES:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            epoch = whole(partial(iter, stack.enter_context(build(Path(folder), stack).ours)))
+            race = WORKLOADS[name](Setting(Path(folder), 1, stack))
+            epoch = race.timed(stack.enter_context(race.build()))
             os.sync()
             epoch()
             added, share = cost(epoch, seconds), processor_share(epoch)
         bold = "**" * (added >= _MOST_COST)
         missed |= bool(bold)
-        print(f"| {title} | {bold}{added:+.1%}{bold} | {share:.1%} |", flush=True)
+        print(f"| {race.work} | {bold}{added:+.1%}{bold} | {share:.1%} |", flush=True)
     return int(missed)
 
 

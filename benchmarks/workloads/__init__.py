@@ -3,51 +3,71 @@
 from functools import partial
 
 from benchmarks import data
-from benchmarks.workloads import hdf5, memory, plans
+from benchmarks.workloads import files, memory, plans, samples, views
 
-_GZIP = {"compression": "gzip"}
-_TABLE = {"chunks": (256, 32), **_GZIP}
+_TABLE = partial(memory.dense, data.table)
+_IMAGES = partial(memory.dense, data.images)
 
-#: Each takes a `Setting`, and returns a `Race`.
-WORKLOADS = {
-    "table-32": partial(memory.dense, "table, batch 32", data.table, 32),
-    "table-256": partial(memory.dense, "table", data.table, 256),
-    "images": partial(memory.dense, "images", data.images, 128),
-    "table-torch": partial(memory.dense, "table, torch", data.table, 256, backend="torch"),
-    "images-torch": partial(memory.dense, "images, torch", data.images, 128, backend="torch"),
-    "table-jax": partial(memory.dense, "table, JAX", data.table, 256, backend="jax"),
-    "images-jax": partial(memory.dense, "images, JAX", data.images, 128, backend="jax"),
-    "csr": memory.csr,
-    "ragged": memory.ragged,
-    "array-dataset": memory.array_dataset,
-    "jpeg": partial(memory.jpeg, "JPEG, processes", False),
-    "jpeg-threads": partial(memory.jpeg, "JPEG, threads", True),
-    "hdf5-contiguous": partial(hdf5.dense, "HDF5 table", data.table, {}, 256, 50),
-    "hdf5-gzip": partial(hdf5.dense, "gzip table", data.table, _TABLE, 256, 40),
-    "hdf5-chunks": partial(
-        hdf5.dense,
-        'gzip table, `"chunks"`',
-        data.table,
-        {**_TABLE, "shuffle": True},
-        128,
-        1.2,
-        reference=hdf5.scan,
-    ),
-    "hdf5-images": partial(
-        hdf5.dense,
-        "gzip images, a row a chunk",
-        data.images,
-        {"chunks": (1, 3, 64, 64), **_GZIP},
-        128,
-        2,
-        reference=hdf5.row_by_row,
-    ),
-    "hdf5-images-auto": partial(
-        hdf5.dense, "gzip images, `chunks=True`", data.images, {"chunks": True, **_GZIP}, 128, 10
-    ),
-    "h5ad": partial(hdf5.h5ad, ".h5ad", None, 20),
-    "h5ad-gzip": partial(hdf5.h5ad, "gzip .h5ad", "gzip", 10),
+#: By the heading that they stand under. Each takes a `Setting`, and returns a `Race`.
+GROUPS = {
+    "In memory": {
+        "table-32": partial(_TABLE, "table, batches of 32", 32, block_aim=0.9),
+        "table": partial(_TABLE, "table", 256),
+        "table-torch": partial(_TABLE, "table, to torch", 256, backend="torch"),
+        "table-jax": partial(_TABLE, "table, to JAX", 256, backend="jax"),
+        "transform-32": partial(memory.transformed, "table, `transform`, batches of 32", 32, 0.4),
+        "transform": partial(memory.transformed, "table, `transform`", 256, 0.75),
+        "windows": views.table_windows,
+        "small": memory.small,
+        "images": partial(_IMAGES, "images", 128),
+        "images-threads": memory.images_on_threads,
+        "images-torch": partial(_IMAGES, "images, to torch", 128, backend="torch"),
+        "images-jax": partial(_IMAGES, "images, to JAX", 128, backend="jax"),
+        "csr": memory.csr,
+        "csr-dense": memory.densified,
+        "ragged": memory.ragged,
+    },
+    "Through DataLoader": {
+        "array-dataset": samples.array_dataset,
+        "hugging-face": samples.hugging_face,
+        "jpeg": partial(samples.jpeg, "JPEG, processes", False),
+        "jpeg-threads": partial(samples.jpeg, "JPEG, threads", True),
+    },
+    "In files": {
+        "contiguous": files.contiguous,
+        "files": files.many_files,
+        "gzip": files.gzip_table,
+        "chunks": files.gzip_by_chunks,
+        "blosc": files.blosc_table,
+        "blosc-in-order": files.blosc_in_order,
+        "zarr": files.zarr_table,
+        "gzip-images": files.gzip_images,
+        "gzip-images-auto": files.gzip_images_auto,
+        "h5ad": partial(files.h5ad, ".h5ad", None, 20),
+        "h5ad-gzip": partial(files.h5ad, "gzip .h5ad", "gzip", 10),
+        "h5ad-cached": partial(views.cached_h5ad, "gzip .h5ad, cached", 128),
+        "variable-length": files.variable_length,
+        "robot": views.robot,
+    },
+}
+WORKLOADS = {name: race for group in GROUPS.values() for name, race in group.items()} | {
+    "h5ad-cached-4096": partial(views.cached_h5ad, "gzip .h5ad, cached, batches of 4,096", 4096),
+    "cache-first": partial(views.cached_table, "first epoch, with the build", True, 15),
+    "cache-later": partial(views.cached_table, "later epochs", False, 80),
     "resume": plans.resume,
     "parts-8": partial(plans.parts, 8),
     "parts-1024": partial(plans.parts, 1024),
 }
+#: Those that also run at ten times the size, and those that the README shows beside the worst.
+TENFOLD = (
+    "table",
+    "images",
+    "csr",
+    "ragged",
+    "contiguous",
+    "gzip",
+    "chunks",
+    "gzip-images",
+    "h5ad",
+)
+HEADLINES = ("table", "images", "csr", "contiguous", "gzip", "h5ad-gzip", "h5ad-cached")

@@ -2,162 +2,218 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from benchmarks import data, peers
-from benchmarks.limits import memcpy_seconds
-from benchmarks.peers import EXPERT, GRAIN, TORCH, Indexed
-from benchmarks.race import Race, Runner, Setting, whole
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, Ragged
+from benchmarks import data, loops, peers
+from benchmarks.peers import Indexed
+from benchmarks.race import Peer, Race, Runner, Setting, clocked, whole
+from ndbatch import NDArrayIter, Ragged
 
 _rng = np.random.default_rng(0)
+_TAKE, _BLOCKS = "`take` for each batch", "gather 1 MB, then slice"
+_SMALL_EPOCHS = 500
 
 
-def _ours(source: Any, size: int, **options: Any) -> Callable[..., NDArrayIter]:
-    return partial(NDArrayIter, source, None, size, True, "keep", **options)
+def _ours(x: Any, y: np.ndarray, size: int, **options: Any) -> Callable[..., NDArrayIter]:
+    return partial(NDArrayIter, x, y, size, True, "keep", **options)
 
 
-def _tensor_peers(x: np.ndarray, size: int) -> dict[str, Runner]:
+def _take(x: np.ndarray, y: np.ndarray, size: int, step: Any = None) -> Any:
+    """Take each batch, and pass it to `step` if there is one. Return the last step's result."""
+    order, last = _rng.permutation(len(x)), None
+    for start in range(0, len(x), size):
+        rows = order[start : start + size]
+        a, b = x.take(rows, 0), y.take(rows)
+        if step:
+            last = step(a, b)
+    return last
+
+
+def _in_blocks(x: np.ndarray, y: np.ndarray, size: int, step: Any = None) -> Any:
+    """As `_take`, but gather 1 MB at a time, and slice that."""
+    order, last = _rng.permutation(len(x)), None
+    length = max(1, 10**6 // (size * x[0].nbytes)) * size
+    for low in range(0, len(x), length):
+        rows = order[low : low + length]
+        xs, ys = x.take(rows, 0), y.take(rows)
+        for start in range(0, len(rows), size):
+            a, b = xs[start : start + size], ys[start : start + size]
+            if step:
+                last = step(a, b)
+    return last
+
+
+def _index_select(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = None) -> Peer:
+    def runner() -> Runner:
+        import torch
+
+        xs, ys = torch.from_numpy(x), torch.from_numpy(y)
+
+        def loop() -> None:
+            for rows in torch.randperm(len(x)).split(size):
+                _a, _b = xs.index_select(0, rows), ys.index_select(0, rows)
+
+        return clocked(loop)
+
+    return Peer("`index_select` on 2 threads", runner, aim)
+
+
+def tensor_peers(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = None) -> list[Peer]:
+    """torch's loader as most write it and as its expert would, and torch with no loader."""
     import torch
 
-    tensor = torch.from_numpy(x)
-    by_batch = Indexed(
-        len(x), lambda rows: tensor.index_select(0, torch.from_numpy(np.array(rows)))
-    )
-    return {
-        TORCH: peers.torch_usual(torch.utils.data.TensorDataset(tensor), size),
-        EXPERT: peers.torch_expert(by_batch, size),
-    }
+    xs, ys = torch.from_numpy(x), torch.from_numpy(y)
+    by_batch = Indexed(len(x), lambda rows: (xs.index_select(0, rows), ys.index_select(0, rows)))
+    usual = peers.torch_usual(torch.utils.data.TensorDataset(xs, ys), size, aim)
+    return [usual, peers.torch_expert(by_batch, size), _index_select(x, y, size)]
 
 
 def dense(
-    work: str, make: Callable[[], np.ndarray], size: int, at: Setting, backend: str = "numpy"
+    make: Callable[[], np.ndarray],
+    work: str,
+    size: int,
+    at: Setting,
+    backend: str = "numpy",
+    block_aim: float | None = None,
 ) -> Race:
     x = np.concatenate([make()] * at.scale)
-    starts, libraries, ours = range(0, len(x), size), {}, None
+    y, step, ours, aim = data.labels(len(x)), None, None, 1.0
 
-    # Each runs its loop itself, since a generator would slow it down.
-    def bare() -> tuple[()]:
-        order = _rng.permutation(len(x))
-        for start in starts:
-            batch = x.take(order[start : start + size], 0)  # noqa: F841
-        return ()
+    def finished(batch: Any) -> None:
+        for array in batch if backend == "jax" else ():
+            array.block_until_ready()
 
-    def converted() -> tuple[()]:
-        order = _rng.permutation(len(x))
-        for start in starts:
-            batch = convert(x.take(order[start : start + size], 0))
-        return batch.block_until_ready()[:0] if backend == "jax" else ()
+    def by_hand(loop: Any) -> Callable[[], Runner]:
+        return lambda: clocked(lambda: finished(loop(x, y, size, step)))
 
-    name, target = "`take` loop", 1.0
+    def read(rows: np.ndarray) -> Any:
+        return step(x.take(rows, 0), y.take(rows)) if step else (x.take(rows, 0), y.take(rows))
+
+    def saved() -> Path:
+        np.save(at.folder / "x.npy", x)
+        return at.folder / "x.npy"
+
     if backend == "jax":
-        import jax
-
-        convert, name, target = jax.numpy.asarray, "`take`, `jnp.asarray`", 1.5
-        libraries[GRAIN] = peers.grain(Indexed(len(x), lambda rows: convert(x.take(rows, 0))), size)
+        from jax.numpy import asarray
 
         def ours(it: NDArrayIter) -> Runner:
-            def epoch() -> Any:
-                for batch in it:  # noqa: B007
+            def loop() -> None:
+                for a, b in it:  # noqa: B007
                     pass
-                return batch.data[0].block_until_ready()[:0]
+                finished((a, b))
 
-            return whole(epoch)
+            return clocked(loop)
 
+        step, aim = lambda a, b: (asarray(a), asarray(b)), 1.5
+        libraries = [peers.grain(Indexed(len(x), read), size)]
     elif backend == "torch":
-        import torch
+        from torch import from_numpy
 
-        convert, name, target = torch.from_numpy, "`take`, `from_numpy`", 0.9
-        libraries = _tensor_peers(x, size)
+        step, aim = lambda a, b: (from_numpy(a), from_numpy(b)), 0.9
+        libraries = tensor_peers(x, y, size)
     else:
-        libraries = _tensor_peers(x, size)
-        libraries[GRAIN] = peers.grain(Indexed(len(x), partial(x.take, axis=0)), size)
-        if x.size * 4 < 2**31:  # MXNet holds several float32 copies.
-            np.save(at.folder / "x.npy", x)
-            libraries |= peers.mxnet(at.stack, at.folder / "x.npy", size)
-    reference = whole(bare if backend == "numpy" else converted)
-    build, limit = _ours(x, size, backend=backend), ("memcpy", partial(memcpy_seconds, x.nbytes))
-    return Race(work, len(x), build, name, reference, target, libraries, ours=ours, limit=limit)
+        libraries = [*tensor_peers(x, y, size), peers.grain(Indexed(len(x), read), size)]
+        libraries.append(peers.mxnet(at.stack, saved, size))
+    by_hands = [Peer(_TAKE, by_hand(_take), aim), Peer(_BLOCKS, by_hand(_in_blocks), block_aim)]
+    return Race(work, len(x), _ours(x, y, size, backend=backend), by_hands + libraries, ours)
+
+
+def images_on_threads(at: Setting) -> Race:
+    y = data.labels(len(x := data.images()))
+    others = [
+        Peer(_TAKE, lambda: clocked(partial(_take, x, y, 128))),
+        _index_select(x, y, 128, 0.95),
+    ]
+    return Race("images, `num_workers=2`", len(x), _ours(x, y, 128, num_workers=2), others)
+
+
+def transformed(work: str, size: int, aim: float, at: Setting) -> Race:
+    y = data.labels(len(x := data.table()))
+
+    def doubled(arrays: dict[str, Any]) -> dict[str, Any]:
+        return {**arrays, "data": arrays["data"] * 2}
+
+    def by_hand() -> None:
+        order = _rng.permutation(len(x))
+        for start in range(0, len(x), size):
+            rows = order[start : start + size]
+            _a, _b = x.take(rows, 0) * 2, y.take(rows)
+
+    in_blocks = clocked(partial(_in_blocks, x, y, size, lambda a, b: (a * 2, b)))
+    others = [Peer(_TAKE, lambda: clocked(by_hand), aim), Peer(_BLOCKS, lambda: in_blocks)]
+    return Race(work, len(x), _ours(x, y, size, transform=doubled), others)
+
+
+def small(at: Setting) -> Race:
+    """An epoch is five batches, so what counts is the cost of starting one."""
+    x, y = data.table()[:150, :4].copy(), data.labels(150)
+
+    def repeated(run: Runner) -> Runner:
+        return lambda: sum(run() for _ in range(_SMALL_EPOCHS)) / _SMALL_EPOCHS
+
+    others = [
+        Peer(_TAKE, lambda: clocked(partial(_take, x, y, 32))),
+        Peer(_BLOCKS, lambda: clocked(partial(_in_blocks, x, y, 32))),
+        *tensor_peers(x, y, 32),
+    ]
+    others = [Peer(peer.name, lambda peer=peer: repeated(peer.runner())) for peer in others]
+    return Race("150 rows", 150, _ours(x, y, 32), others, lambda it: repeated(whole(lambda: it)))
+
+
+def _by_batch(name: str, dataset: Indexed, size: int, aim: float | None = None) -> Peer:
+    run = whole(lambda: map(dataset.read, peers.shuffled(len(dataset), size)))
+    return Peer(name, lambda: run, aim)
 
 
 def csr(at: Setting) -> Race:
     matrix, size = data.sparse(100_000 * at.scale, 100), 256
-    rows = matrix.shape[0]
-    dataset = Indexed(rows, matrix.__getitem__)
+    y = data.labels(matrix.shape[0])
+    dataset = Indexed(len(y), lambda rows: (matrix[rows := np.asarray(rows)], y[rows]))
+    by_row = Indexed(len(y), lambda row: (matrix[row], y[row]))
     # MXNet cannot hold a matrix of over 2 ** 31 cells, however sparse.
-    libraries = {
-        TORCH: peers.torch_usual(dataset, size, collate_fn=scipy.sparse.vstack),
-        EXPERT: peers.torch_expert(dataset, size),
-        GRAIN: peers.grain(dataset, size),
-    }
-    reference = whole(lambda: map(matrix.__getitem__, peers.shuffled(rows, size)))
-    limit = ("memcpy", partial(memcpy_seconds, 8 * matrix.nnz))
-    build = _ours(matrix, size)
-    return Race("CSR", rows, build, "scipy `A[rows]`", reference, 1.7, libraries, 21, limit=limit)
+    others = [
+        _by_batch("scipy's `A[rows]`", dataset, size, 1.7),
+        peers.torch_usual(by_row, size, collate_fn=peers.stacked_sparse),
+        peers.torch_expert(dataset, size),
+        peers.grain(dataset, size),
+    ]
+    return Race("CSR", len(y), _ours(matrix, y, size), others)
+
+
+def densified(at: Setting) -> Race:
+    matrix, y, size = data.sparse(20_000, 500), data.labels(20_000), 128
+    dataset = Indexed(len(y), lambda rows: (matrix[rows].toarray(), y[rows]))
+    build = _ours(matrix, y, size, dense=True, num_workers=2)
+    alone = whole(partial(iter, at.stack.enter_context(build(num_workers=0))))
+    others = [
+        _by_batch("`A[rows].toarray()`", dataset, size),
+        peers.grain(dataset, size, threads=2),
+        Peer("ndbatch with no workers", lambda: alone, 1.2, rival=False),
+    ]
+    return Race("CSR, `dense=True`, `num_workers=2`", len(y), build, others, threads=False)
 
 
 def ragged(at: Setting) -> Race:
     import torch
 
     rows, size = data.sequences(100_000 * at.scale), 64
+    y = data.labels(len(rows))
+    dataset = Indexed(len(y), lambda own: (loops.padded([rows[n] for n in own.tolist()]), y[own]))
 
-    def filled(numbers: Any) -> np.ndarray:
-        chosen = [rows[number] for number in numbers]
-        batch = np.zeros((len(chosen), max(map(len, chosen))), np.int32)
-        for place, row in enumerate(chosen):
-            batch[place, : len(row)] = row
-        return batch
+    def collate(samples: list[Any]) -> Any:
+        sequences, labels = zip(*samples, strict=True)
+        return torch.nn.utils.rnn.pad_sequence(sequences, True), torch.tensor(labels)
 
-    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
-    libraries = {
-        TORCH: peers.torch_usual(list(map(torch.from_numpy, rows)), size, collate_fn=pad),
-        EXPERT: peers.torch_expert(Indexed(len(rows), filled), size),
-        GRAIN: peers.grain(Indexed(len(rows), lambda numbers: filled(numbers.tolist())), size),
-    }
-    reference = whole(lambda: (filled(b.tolist()) for b in peers.shuffled(len(rows), size)))
-    limit = ("memcpy", partial(memcpy_seconds, len(rows) * 200 * 4))
-    build = _ours(Ragged(rows), size)
-    return Race(
-        "`Ragged`", len(rows), build, "fill loop", reference, 2.5, libraries, 21, limit=limit
-    )
-
-
-def array_dataset(at: Setting) -> Race:
-    x = np.concatenate([data.table()] * at.scale)
-    libraries = _tensor_peers(x, 256)
-    build = partial(DataLoader, ArrayDataset(x), 256, True, backend="torch")
-    reference, limit = libraries.pop(TORCH), ("memcpy", partial(memcpy_seconds, x.nbytes))
-    return Race("`ArrayDataset`", len(x), build, "torch", reference, 20, libraries, 9, limit=limit)
-
-
-def jpeg(work: str, threads: bool, at: Setting) -> Race:
-    from PIL import Image
-
-    files, size = data.jpegs(2048) * at.scale, 64
-
-    def decoded(file: bytes) -> np.ndarray:
-        return np.array(Image.open(io.BytesIO(file)))
-
-    def build(num_workers: int = 2) -> DataLoader:
-        dataset = ArrayDataset(files).transform(decoded)
-        return DataLoader(
-            dataset, size, True, num_workers=num_workers, thread_pool=threads, backend="torch"
-        )
-
-    import torch
-
-    samples = Indexed(len(files), lambda number: decoded(files[number]))
-    loader = torch.utils.data.DataLoader(
-        samples, size, True, num_workers=2, persistent_workers=True
-    )
-    reference = whole(lambda: loader)  # Whole, or its workers would run on into our turn.
-    reference()
-    batches = Indexed(len(files), lambda numbers: np.stack([samples[n] for n in numbers]))
-    libraries = {GRAIN: peers.grain(batches, size, threads=2)}
-    return Race(work, len(files), build, "torch", reference, 1, libraries, 11, waits=True)
+    samples = list(zip(map(torch.from_numpy, rows), y.tolist(), strict=True))
+    others = [
+        _by_batch("filling a padded array", dataset, size, 2.5),
+        peers.torch_usual(samples, size, collate_fn=collate),
+        peers.torch_expert(dataset, size),
+        peers.grain(dataset, size),
+    ]
+    return Race("`Ragged`", len(y), _ours(Ragged(rows), y, size), others)

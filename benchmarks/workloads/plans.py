@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.race import Race, Runner, Setting, whole
+from benchmarks.race import Peer, Race, Runner, Setting, whole
 from ndbatch import NDArrayIter
 
 _SIZE, _BATCHES = 256, 2000
@@ -16,7 +16,7 @@ _SIZE, _BATCHES = 256, 2000
 
 def _build(at: Setting, **options: int) -> partial[NDArrayIter]:
     x = np.broadcast_to(np.float32(0), (10**9 * at.scale, 8))
-    return partial(NDArrayIter, x, None, _SIZE, True, seed=0, **options)
+    return partial(NDArrayIter, x, x[:, 0], _SIZE, True, seed=0, **options)
 
 
 def resume(at: Setting) -> Race:
@@ -33,7 +33,8 @@ def resume(at: Setting) -> Race:
 
     fresh = whole(lambda: [build().next()])
     work = f"resume at the last batch ({len(text)} bytes)"
-    return Race(work, _SIZE, resumed, "fresh start", fresh, 0.5, ours=lambda _: whole(resumed))
+    others = [Peer("a fresh start", lambda: fresh, 0.5, rival=False)]
+    return Race(work, _SIZE, resumed, others, lambda _: whole(resumed), threads=False)
 
 
 def parts(count: int, at: Setting) -> Race:
@@ -43,6 +44,5 @@ def parts(count: int, at: Setting) -> Race:
         return whole(lambda: itertools.islice(it, _BATCHES))
 
     build, alone = _build(at, num_parts=count, part_index=count - 1), opening(_build(at)())
-    return Race(
-        f"one of {count:,} parts", _SIZE * _BATCHES, build, "one part", alone, 0.9, ours=opening
-    )
+    others = [Peer("one part", lambda: alone, 0.9, rival=False)]
+    return Race(f"one of {count:,} parts", _SIZE * _BATCHES, build, others, opening, threads=False)
