@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 import mmap
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -20,6 +22,8 @@ from ndbatch.arrays import Array, DType
 _MAPPED_BYTES = 2**20
 # Linux's flag for a map that may be far larger than the part that is used. Python 3.13 names it.
 _NORESERVE = 0x4000 if sys.platform == "linux" else 0
+# `malloc` reuses smaller arrays well enough by itself.
+_RECYCLED_BYTES = 2**22
 #: The elements in a stretch. Its temporaries stay in the cache.
 STRETCH = 2**14
 
@@ -33,6 +37,36 @@ def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
     with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.ndarray(shape, dtype, pages)
+
+
+class Recycler:
+    """Gives out large arrays, and uses their memory again once nothing refers to them.
+
+    `malloc` hands such an array back to the system when several threads take turns at them, and
+    to fault the next one in takes as long as to fill it.
+    """
+
+    def __init__(self, most_unused: int) -> None:
+        self._unused: deque[Array] = deque(maxlen=most_unused)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Return an uninitialised array of numbers. Any thread may ask."""
+        size, memory = math.prod(shape) * dtype.itemsize, None
+        if size < _RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        with suppress(IndexError):
+            memory = self._unused.pop()
+        if memory is None or len(memory) != size:
+            memory = allocate((size,), np.dtype(np.uint8))
+        # Its base is no array, so every view of it refers to it, and not to `memory`.
+        flat = np.frombuffer(memory.data, dtype)
+        weakref.finalize(flat, _give_back, weakref.ref(self._unused), memory)
+        return flat.reshape(shape)
+
+
+def _give_back(unused: weakref.ref[deque[Array]], memory: Array) -> None:
+    if (queue := unused()) is not None:
+        queue.append(memory)
 
 
 def stretches(count: int, length: int = STRETCH) -> Iterator[slice]:

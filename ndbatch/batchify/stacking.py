@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ def as_tensor(array: Array) -> Any:
 def stack(samples: Sequence[Any], path: Path, remedy: str) -> Any:
     """Return the samples along a new first axis. `remedy` is for shapes that differ."""
     kinds = set(map(type, samples))
+    if kinds == {list} and (values := _of_flat_lists(samples)) is not None:
+        return values
     if len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.number):
         values = np.array(samples)
         if values.dtype.kind == np.dtype(kind).kind:  # Not so for integers beyond 64 bits.
@@ -40,6 +43,21 @@ def stack(samples: Sequence[Any], path: Path, remedy: str) -> Any:
     if arrays[0].dtype.hasobject:
         return np.stack(arrays)
     return np.array(arrays, arrays[0].dtype)
+
+
+def _of_flat_lists(samples: Sequence[list[Any]]) -> Array | None:
+    """Return lists of one length as an array, if they hold Python numbers of one type."""
+    if len(set(map(len, samples))) > 1:
+        return None
+    items = list(chain.from_iterable(samples))
+    kinds = set(map(type, items))
+    if len(kinds) != 1 or (kind := kinds.pop()) not in (bool, int, float):
+        return None
+    try:
+        values = np.fromiter(items, kind, len(items))
+    except OverflowError:
+        return None
+    return values.reshape(len(samples), -1)
 
 
 def stack_sparse(samples: Sequence[Any], path: Path) -> Any:

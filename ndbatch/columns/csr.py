@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ndbatch.allocation import allocate
+from ndbatch.allocation import Recycler, allocate
 from ndbatch.arrays import (
     Array,
     DType,
@@ -136,9 +136,11 @@ class Csr(Column):
         own = self.take(np.array([slot]))
         return own.matrix(0, 1)
 
-    def densified(self) -> Dense:
+    def densified(self, recycler: Recycler | None = None) -> Dense:
         self.make_canonical()
-        return Dense(self.matrix(0, len(self.pointers)).toarray())
+        matrix = self.matrix(0, len(self.pointers))
+        out = None if recycler is None else recycler.empty(matrix.shape, matrix.dtype)
+        return Dense(matrix.toarray(out=out))
 
     def converted(self, convert: Callable[[Array], Array], spec: CsrSpec) -> Csr:
         data = convert(self.data).astype(spec.working_dtype, copy=False)

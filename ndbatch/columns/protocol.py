@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ndbatch.allocation import allocate, stretches
+from ndbatch.allocation import Recycler, allocate, stretches
 from ndbatch.arrays import Array, DType, RowList, Rows, Values, as_slice, index_dtype, pointers_for
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Column(ABC):
     def converted(self, convert: Callable[[Array], Array], spec: Any) -> Self:
         """Return the same rows with each stored value converted, to the dtype of `spec`."""
 
-    def densified(self) -> Column:
+    def densified(self, recycler: Recycler | None = None) -> Column:
         """Return the rows with their zeros spelled out, if they are sparse."""
         return self
 

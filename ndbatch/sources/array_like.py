@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -33,6 +34,7 @@ from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.libraries import package_of
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.sources.tiles import Tile, grid, tiles
+from ndbatch.sources.zarr_chunks import ChunkFiles, chunk_files
 from ndbatch.storage import Piece
 
 # One lock for all array-likes, since two of them can share a library that is not thread-safe, as
@@ -41,6 +43,8 @@ _LOCKS: dict[int, threading.RLock] = {}
 _thread = threading.local()
 # zarr holds about 2.5 KB of Python objects for each chunk of a read, however small the chunk is.
 _LEAST_CHUNK_BYTES = 2**12
+# Smaller chunk files are mostly Python's work, which threads cannot share.
+_THREADED_CHUNK_BYTES = 2**14
 _UNMASK = "For a netCDF4 file, use open_hdf5(path, key, unpack=True), which gives NaN for them."
 
 
@@ -106,6 +110,11 @@ def _best_source(reader: _Reader) -> Source | None:
         return None
     except Exception:
         return None
+    if many.chunked and reader.axis == 0 and (files := chunk_files(reader.array)):
+        reader.files = files
+        threads = sys.maxsize if files.chunk_bytes >= _THREADED_CHUNK_BYTES else 1
+        many.hints = replace(many.hints, route="zarr's chunk files", threads=threads)
+        return many
     return _SmallZarrChunks(reader) if _SmallZarrChunks.suits(reader, many) else many
 
 
@@ -116,6 +125,8 @@ class _Reader:
         self.declared = hasattr(array, "shape") and hasattr(array, "dtype")
         shape = tuple(map(int, array.shape)) if hasattr(array, "shape") else (len(array),)
         self.title, self.array, self.axis = title, array, batch_axis(title, shape, layout)
+        #: A faster way to many rows than indexing, if there is one.
+        self.files: ChunkFiles | None = None
         try:
             dtype = numpy_dtype(array.dtype if self.declared else object)
             # `str` names no length, and an array of it would cut each text to one character.
@@ -145,7 +156,8 @@ class _Reader:
         self, rows: Rows | slice | int, shape: tuple[int, ...], box: tuple[slice, ...] = ()
     ) -> Array:
         """Return one row or many, or of those only a `box` on the other axes."""
-        values = self._index(rows, box)
+        values = self.files.read(rows, box) if self.files and not isinstance(rows, int) else None
+        values = self._index(rows, box) if values is None else values
         values = values if isinstance(rows, int) else np.moveaxis(values, self.axis, 0)
         if values.shape != shape or not self._fits(values):
             raise ValueError(

@@ -21,7 +21,7 @@ from ndbatch.spans.fetchers import SLOT_BYTES, Cached, Cost, Direct, Fetcher, St
 from ndbatch.spans.fields import Field
 from ndbatch.spans.held import RUN_BYTES
 from ndbatch.spans.lookahead import Requests
-from ndbatch.spans.pipeline import PINNED_BYTES, Pipeline
+from ndbatch.spans.pipeline import Pipeline
 from ndbatch.spans.span_sizes import SpanSize
 from ndbatch.spans.sparse_shares import with_share
 from ndbatch.workers import usable_cores
@@ -29,8 +29,12 @@ from ndbatch.workers import usable_cores
 _SCRATCH_SHARE = 1 / 8
 _SCRATCH_BYTES = 24 * 2**20
 _BLOCKS_BYTES = 4 * 2**20
+# Enough blocks are prepared ahead that no thread is idle while the loop takes one.
+_BLOCKS_AHEAD_A_THREAD = 2
 # Smaller blocks are mostly Python's work, which threads cannot share.
 _SHARED_BLOCK_BYTES = 2**18
+# An epoch of fewer blocks is over before a thread has started.
+_SHARED_BLOCKS = 4
 _POINTERS_BYTES = 6 * 2**20
 # Row pointers beyond that come out of the buffer, but leave at least half of it to the rows.
 _POINTERS_SHARE = 1 / 2
@@ -64,6 +68,7 @@ class Budget:
     """The sizes of reading ahead. A *span* is planned at once, and a *block* gathered at once."""
 
     threads: int
+    batch_bytes: int
     block_batches: int
     #: The memory for blocks that are prepared ahead on the threads.
     ahead_bytes: int
@@ -78,13 +83,18 @@ class Budget:
     rereading: tuple[Staged, ...] = ()
     #: Whether an epoch's first span is read during the last of the epoch before.
     across_epochs: bool = False
-    #: If threads gather from sources that need no buffer: the blocks that one is handed at once.
-    blocks_a_call: int = 0
+    #: Whether the loop's thread gathers blocks beside the threads, when it would else wait.
+    loop_helps: bool = False
 
     @property
     def overlaps(self) -> bool:
         """Whether there is ever room for the threads to read a span during the one before."""
         return self.paired.at_once > 1 or not (self.paired.staged and self.threads)
+
+    def blocks_ahead(self, block_bytes: int) -> int:
+        """Return how many blocks of this size are prepared ahead."""
+        most = _BLOCKS_AHEAD_A_THREAD * (self.threads + self.loop_helps)
+        return max(1, min(most, self.ahead_bytes // block_bytes))
 
     @property
     def job_bytes(self) -> int:
@@ -119,13 +129,18 @@ def allocate(
     batch_bytes = plan.batch_rows * row_bytes
     _check_fits(plan, batch_bytes)
     # The larger a block, the thinner Python's overhead is spread; but its batches pin it.
-    block_bytes = min(PINNED_BYTES, buffer_bytes)
+    block_bytes = min(pipeline.block_bytes, buffer_bytes)
     block_batches = max(1, min(pipeline.most_batches, block_bytes // batch_bytes))
 
     side_share = _SIDE_SHARE_WITH_DECKS if plan.decks else _SIDE_SHARE
     ahead_bytes = 0
-    # Handing a block to a thread costs more than gathering it, unless the user knows better.
-    if threads and (pipeline.transform is not None or (num_workers and not demands)):
+    loop_helps = not (demands or pipeline.transform or any(s.hints.foreign for s in sources))
+    if loop_helps:
+        # With the loop's thread at work too, a thread for every core would be one too many.
+        threads = min(threads, max(1, usable_cores() - 1))
+        shared = block_batches * batch_bytes >= _SHARED_BLOCK_BYTES
+        threads *= shared and plan.size > _SHARED_BLOCKS * block_batches * plan.global_size
+    if threads and (pipeline.transform is not None or loop_helps or (num_workers and not demands)):
         ahead_bytes = int(buffer_bytes * side_share) if demands else buffer_bytes
     pointers = max(0, sum(demand.source.spec.index_bytes for demand in demands) - _POINTERS_BYTES)
     room = buffer_bytes - min(int(buffer_bytes * _POINTERS_SHARE), pointers)
@@ -147,17 +162,10 @@ def allocate(
         blocks = _SPAN_ROWS // (block_batches * plan.batch_size)
         blocks = max(1, blocks, _BLOCKS_A_THREAD * threads * bool(ahead_bytes))
         size = SpanSize(blocks * block_batches)
-        budget = Budget(threads, block_batches, ahead_bytes, fetchers, requests, size, size)
-        # Several threads do gain if each is handed many blocks at once.
-        call_bytes = max(_BLOCKS_BYTES, block_bytes := block_batches * batch_bytes)
-        shared = threads > 1 and not (demands or ahead_bytes) and block_bytes >= _SHARED_BLOCK_BYTES
-        if (
-            shared
-            and not any(source.hints.foreign for source in sources)
-            and 3 * threads * call_bytes <= buffer_bytes + _SCRATCH_BYTES
-        ):
-            return replace(budget, blocks_a_call=call_bytes // block_bytes)
-        return budget
+        budget = Budget(
+            threads, batch_bytes, block_batches, ahead_bytes, fetchers, requests, size, size
+        )
+        return replace(budget, loop_helps=loop_helps)
 
     room -= cached_bytes(held)
     paired = lone = _span_size(staged, plan, room, 1)
@@ -183,7 +191,9 @@ def allocate(
     if across and dear_halving and plan.random and not plan.decks:
         paired = replace(paired, evened=True)
     sizes = paired, lone, tuple(rereading)
-    return Budget(threads, block_batches, ahead_bytes, fetchers, requests, *sizes, across)
+    return Budget(
+        threads, batch_bytes, block_batches, ahead_bytes, fetchers, requests, *sizes, across
+    )
 
 
 def _may_be_read_early(demand: Demand) -> bool:

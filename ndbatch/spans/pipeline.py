@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.adapters import NARROWED, Adapter, Form
+from ndbatch.allocation import Recycler
 from ndbatch.arrays import Array, DType, Rows, Values
 from ndbatch.batch import Block, DataBatch, DataDesc, Schema, assemble
 from ndbatch.casting import cast, same_dtype
@@ -20,7 +21,7 @@ from ndbatch.columns import Column, CsrSpec, Cut, RaggedSpec
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import batch_axis
 from ndbatch.spans.fields import Field
-from ndbatch.spans.transform import Key, Transform, Transformer
+from ndbatch.spans.transform import Key, Transform, Transformer, Usual
 
 #: The arguments of `Pipeline.deliver`: each field's array in each batch, or else the transform's
 #: output by name, and which rows those are.
@@ -30,7 +31,7 @@ Prepared = tuple[list[Sequence[Values]] | dict[str, Values], Rows, Epoch, range]
 PINNED_BYTES = 10**6
 # Blocks are sized for average rows, and are shortened if their own are this much larger.
 _OVERSIZED = 1.25
-# `singly` makes this many batches beforehand.
+# `blanks` makes this many batches beforehand.
 _BLANKS = 256
 _ASKED = "Ask for a wider type with dtype= or label_dtype=."
 
@@ -47,23 +48,27 @@ class Pipeline:
         adapter: Adapter,
     ) -> None:
         self.fields = fields
+        #: The size of a block. A transform's output may pin it, and as much again of its own.
+        self.block_bytes = PINNED_BYTES if transform is None else PINNED_BYTES // 2
         self.transform = (
             None
             if transform is None
-            else Transformer(transform, fields, layout, adapter, PINNED_BYTES)
+            else Transformer(transform, fields, layout, adapter, PINNED_BYTES - self.block_bytes)
         )
         # The arrays of a batch. A transform's are those of the first batch that is delivered.
         self._keys = [Key(f.name, f.role, f) for f in fields] if transform is None else []
         self._layout, self._plan, self._adapter = layout, plan, adapter
-        #: The most batches in a block. A transform may turn a few bytes into many, so it gets one.
+        #: The one call that gives the backend a new array of a plain dtype, if there is one.
+        self.zero_copy = adapter.zero_copy(np.dtype(np.int64))
+        #: The most batches in a block.
         self.most_batches = min(
             adapter.most_batches, *(field.view.source.hints.most_batches for field in fields)
         )
-        if transform is not None:
-            self.most_batches = 1
         self._schema: Schema | None = None
         # The axis counts and sparseness of the transform's last output, which `_schema` is for.
         self._form: list[tuple[int, bool]] = []
+        # The transform's last full batch, if the backend takes such arrays as they are.
+        self._usual: tuple[Usual, Schema] | None = None
         self._ragged = {f.name: f.spec for f in fields if isinstance(f.spec, RaggedSpec)}
         self._uneven = [field.spec for field in fields if isinstance(field.spec, CsrSpec)]
         # With a transform, the backend's dtypes are applied to its output instead.
@@ -98,36 +103,20 @@ class Pipeline:
             return False
         return all(self._adapter.zero_copy(field.dtype) for field in self.fields)
 
-    def singly(
-        self,
-        takes: list[tuple[Rows, Callable[[Rows], Array]]],
-        rows: Rows,
-        epoch: Epoch,
-        batches: range,
-    ) -> Iterator[list[DataBatch]]:
-        """Yield the batches of an idle pipeline, each gathered only when it is asked for.
-
-        Each field has a number for each of `rows`, and the call that takes rows by those.
-
-        A large gather evicts the interpreter from the cache, and each call made between two of
-        them then costs about a microsecond. So the batches are made beforehand, and filled in.
-        """
+    def blanks(self, rows: Rows, epoch: Epoch, batches: range) -> Iterator[tuple[DataBatch, slice]]:
+        """Yield an idle pipeline's batches without their arrays, and each one's stretch of rows."""
         schema, size = self._schema, self._plan.batch_size
-        convert = self._adapter.zero_copy(rows.dtype)
-        assert schema is not None and convert is not None
-        data, labels = takes[: schema.data_count], takes[schema.data_count :]
+        assert schema is not None and self.zero_copy is not None
         for first in range(0, len(batches), _BLANKS):
             block = batches[first : first + _BLANKS]
             its_rows = rows[first * size :][: len(block) * size]
-            empty = Block([block] * len(takes), schema, its_rows, {}, size, epoch.pad_of(block))
-            blanks = assemble(empty, convert)[::-1]
-            for start in range(first * size, first * size + len(its_rows), size):
-                batch, own = blanks.pop(), slice(start, start + size)
-                for place, (numbers, take) in enumerate(data):
-                    batch.data[place] = convert(take(numbers[own]))
-                for place, (numbers, take) in enumerate(labels):
-                    batch.label[place] = convert(take(numbers[own]))
-                yield [batch]
+            runs = [block] * len(self.fields)
+            empty = Block(runs, schema, its_rows, {}, size, epoch.pad_of(block))
+            starts = range(first * size, first * size + len(its_rows), size)
+            stretches = [slice(start, start + size) for start in starts]
+            blanks = list(zip(assemble(empty, self.zero_copy), stretches, strict=True))[::-1]
+            while blanks:  # A list that kept them would keep their arrays.
+                yield blanks.pop()
 
     def block_batches(self, rows: Rows, most: int) -> int:
         """Return how many batches of these `rows` fit in a block, if `most` average ones do."""
@@ -139,20 +128,62 @@ class Pipeline:
             * spec.value_bytes
             for spec in self._uneven
         )
-        return max(1, min(most, int(_OVERSIZED * PINNED_BYTES) // max(1, largest)))
+        return max(1, min(most, int(_OVERSIZED * self.block_bytes) // max(1, largest)))
 
-    def prepare(
-        self, rows: Rows, columns: list[Column], epoch: Epoch, block: range, widest: bool
+    def cut(
+        self,
+        rows: Rows,
+        columns: list[Column],
+        epoch: Epoch,
+        block: range,
+        widest: bool,
+        recycler: Recycler | None,
     ) -> Prepared:
-        """Turn each field's column into its run of batches. With a transform, `block` is one."""
+        """Turn each field's column into its run of batches."""
         arrays = []
         for field, column, (densify, how) in zip(self.fields, columns, self._steps, strict=True):
             if field.width is not None:
                 how = Cut(*how[:3], [field.width] if widest else epoch.widths(block))
-            arrays.append((column.densified() if densify else column).cut(how))
-        if self.transform is not None:
-            return self.transform(arrays, len(rows), epoch, block.start), rows, epoch, block
+            arrays.append((column.densified(recycler) if densify else column).cut(how))
         return arrays, rows, epoch, block
+
+    def transformed(self, gathered: Prepared) -> Prepared:
+        """Call the transform, if there is one, on a block of one batch."""
+        if self.transform is None:
+            return gathered
+        runs: Any
+        runs, rows, epoch, block = gathered
+        output = self.transform.call([run[0] for run in runs], epoch, block.start)
+        return self.transform.checked(output, len(rows)), rows, epoch, block
+
+    def one_by_one(
+        self, runs: Any, rows: Rows, epoch: Epoch, block: range
+    ) -> Iterator[list[DataBatch]]:
+        """Yield the batches of a gathered block, each transformed only when it is asked for.
+
+        A transform may turn a few bytes into many, and so no more than one output is held.
+        """
+        transform, (usual, schema) = self.transform, self._usual or (None, None)
+        assert transform is not None
+        size, convert = self._plan.batch_size, self._adapter.convert
+        shared = _owners(runs) if len(block) > 1 else set()
+        # The batches that have all their rows are made beforehand, and filled in.
+        blanks, count = [], 0
+        if usual and schema and self.zero_copy and len(rows) >= size:
+            whole, count = block[: len(rows) // size], schema.data_count
+            empty = Block([whole], schema, rows, {}, size, epoch.pad_of(whole))
+            blanks = assemble(empty, self.zero_copy)[::-1]
+        for number, given in enumerate(zip(*runs, strict=True), block.start):
+            output = transform.call(given, epoch, number)
+            batch = blanks.pop() if blanks else None
+            if batch and usual and (usuals := transform.as_usual(output, usual, shared)):
+                arrays: Any = convert(usuals)
+                batch.data, batch.label = arrays[:count], arrays[count:]
+                yield [batch]
+            else:
+                own = rows[(number - block.start) * size :][:size]
+                checked = transform.checked(output, len(own), shared)
+                yield self.deliver(checked, own, epoch, range(number, number + 1))
 
     def deliver(self, runs: Any, rows: Rows, epoch: Epoch, block: range) -> list[DataBatch]:
         """Make the backend's batches. This runs on the loop's thread, whose device they follow."""
@@ -165,6 +196,9 @@ class Pipeline:
                 sparse = [sparse for _, sparse in form]
                 schema = self._schema = self._accept([array.shape for array in arrays], sparse)
                 self._form = form
+            if len(rows) == self._plan.batch_size:
+                usual = self._as_usual(arrays)
+                self._usual = (usual, schema) if usual else None
         lengths = (
             {n: spec.lengths(rows) for n, spec in self._ragged.items()} if self._ragged else {}
         )
@@ -179,11 +213,7 @@ class Pipeline:
 
     def size_of(self, runs: Any) -> int:
         """Return about how much memory a prepared block holds."""
-        return sum(
-            array.nbytes if hasattr(array, "nbytes") else array.data.nbytes + array.indices.nbytes
-            for run in (runs if self.transform is None else [runs.values()])
-            for array in run
-        )
+        return _bytes_of(runs if self.transform is None else list(runs.values()))
 
     def _in_order(self, output: dict[str, Values]) -> list[Values]:
         """Return a transform's arrays in the order of the batch."""
@@ -196,6 +226,13 @@ class Pipeline:
                 "Return the same keys for every batch."
             )
         return [output[name] for name in names]
+
+    def _as_usual(self, arrays: list[Values]) -> Usual | None:
+        if self._ragged or any(sparse for _, sparse in self._form):
+            return None
+        if not all(self._adapter.zero_copy(array.dtype) for array in arrays):
+            return None
+        return [(key.name, a.shape, a.dtype) for key, a in zip(self._keys, arrays, strict=True)]
 
     def _accept(self, shapes: list[tuple[int, ...]], sparse: list[bool]) -> Schema:
         forms = []
@@ -212,6 +249,19 @@ class Pipeline:
             tuple(layout if layout[form.axis] == "N" else "N" for form in forms),
             sum(key.role == "data" for key in self._keys),
         )
+
+
+def _bytes_of(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_bytes_of, value))
+    arrays = [value] if hasattr(value, "nbytes") else [value.data, value.indices]
+    return sum(array.nbytes for array in arrays)
+
+
+def _owners(runs: list[Sequence[Values]]) -> set[int]:
+    """Return the `id` of each array that a block's dense batches are views of."""
+    bases = (getattr(run[0], "base", None) for run in runs)
+    return {id(base) for base in bases if base is not None}
 
 
 def _conversion(field: Field, delivered: DType) -> Callable[[Array], Array] | None:

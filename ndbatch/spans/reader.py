@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import takewhile
 from typing import Any, cast
 
 import numpy as np
@@ -18,9 +17,11 @@ from ndbatch.adapters import Adapter
 from ndbatch.batch import DataBatch
 from ndbatch.plan import Epoch, Plan, StoredInput, leader_of, with_decks
 from ndbatch.sources import hdf5, inside_array_like
+from ndbatch.spans.ahead import Ahead
 from ndbatch.spans.budget import Budget, allocate
 from ndbatch.spans.fetchers import take_now
 from ndbatch.spans.fields import Field
+from ndbatch.spans.large_batches import Take, gathered, gathered_ahead
 from ndbatch.spans.pipeline import Pipeline, Prepared
 from ndbatch.spans.span import Span
 from ndbatch.spans.span_sizes import SpanSize
@@ -30,8 +31,8 @@ from ndbatch.workers import Call, Crew
 #: The default of `buffer_bytes`.
 BUFFER_BYTES = 512 * 2**20
 _SETTLING_JOBS = 4
-# Enough blocks are prepared ahead that no thread is idle while the loop takes one.
-_BLOCKS_AHEAD_A_THREAD = 2
+#: Blocks in order, each with the call that returns it prepared.
+Preparations = Iterator[tuple[range, Callable[[], Prepared]]]
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,9 @@ class Reader:
         self.pipeline, self.budget, self._made_from = pipeline, budget, made_from
         #: The field whose chunks are shuffled.
         self.leader = leader
-        self._singly = (
-            pipeline.idle
-            and budget.block_batches == 1
-            and not (budget.ahead_bytes or budget.blocks_a_call)
-        )
-        # The largest block prepared so far. What a transform makes cannot be known beforehand.
-        self._block_bytes = 0
+        threaded = budget.ahead_bytes and not budget.loop_helps
+        self._large = pipeline.idle and budget.block_batches == 1 and not threaded
+        self._ahead = Ahead(budget, pipeline.transform is None and bool(budget.paired.staged))
         # glibc hands freed memory back, to be faulted in again for the next block or job, until it
         # has seen a larger allocation freed. This one is never touched, so it costs nothing.
         np.empty(_SETTLING_JOBS * budget.job_bytes, np.uint8)
@@ -162,8 +159,8 @@ class Reader:
                     coming = crew.call(partial(following, epoch, start, budget.paired, before))
                 elif budget.across_epochs and not self._lone:
                     crew.call(partial(open_next, before))
-                if self._singly and (batches := span.singly()):
-                    yield from batches
+                if self._large and (takes := span.takes()):
+                    yield from self._large_batches(crew, span, takes)
                 elif timed and self._typical(span, ahead):
                     yield from own.timing(self._blocks(crew, span))
                     self._read_bound, whole = own.mostly_waiting, None
@@ -235,74 +232,77 @@ class Reader:
         usual = not ahead if self._lone else ahead and span.batches.start > 0
         return usual and span.stop < span.epoch.end
 
+    def _large_batches(
+        self, crew: Crew, span: Span, takes: list[Take]
+    ) -> Iterator[list[DataBatch]]:
+        budget, convert = self.budget, self.pipeline.zero_copy
+        assert convert is not None
+        if not budget.ahead_bytes:
+            return gathered(span.blanks(), takes, convert)
+        sizes = budget.batch_bytes, budget.ahead_bytes
+        return gathered_ahead(span.blanks(), takes, convert, crew, self._ahead, *sizes)
+
     def _blocks(self, crew: Crew, span: Span) -> Iterator[list[DataBatch]]:
-        for block, prepare in self._preparations(crew, span):
+        """Yield the span's batches, a block or a transformed batch at a time."""
+        if self.pipeline.transform is not None:
+            return self._transformed(crew, span)
+        blocks = span.requested(span.blocks(span.batches.start, self.budget.block_batches))
+        # A loop that waits for reads has the time to gather its own blocks.
+        if not self.budget.ahead_bytes or (self.budget.paired.staged and self._read_bound):
+            return self._delivered(crew, span, ((b, partial(span.gather, b)) for b in blocks))
+        return self._delivered(crew, span, self._on_threads(crew, span, blocks))
+
+    def _transformed(self, crew: Crew, span: Span) -> Iterator[list[DataBatch]]:
+        """Transform each batch on the threads or, if that is no gain, when the loop asks for it."""
+        assert self.pipeline.transform is not None
+        budget, pace, number = self.budget, self.pipeline.transform.pace, span.batches.start
+        # A batch that fills a block by itself is worth gathering on a thread in any case.
+        may_move = bool(budget.ahead_bytes) and budget.block_batches > 1
+        while number < span.batches.stop:
+            if threaded := bool(budget.ahead_bytes) and not (may_move and pace.quick):
+                blocks = span.requested(span.blocks(number, 1))
+                blocks = takewhile(lambda _: not (may_move and pace.quick), blocks)
+                stretch = self._delivered(crew, span, self._on_threads(crew, span, blocks))
+            else:
+                stretch = self._one_by_one(crew, span, number)
+            for batches in stretch:
+                number += 1
+                yield batches
+                if may_move and not (threaded or pace.quick):
+                    break
+
+    def _one_by_one(self, crew: Crew, span: Span, first: int) -> Iterator[list[DataBatch]]:
+        for block in span.requested(span.blocks(first, self.budget.block_batches)):
+            try:
+                batches = self.pipeline.one_by_one(*span.gather(block))
+            except Exception:
+                yield from self._before_fault(crew, span, block)
+                raise
+            yield from batches
+
+    def _on_threads(self, crew: Crew, span: Span, blocks: Iterator[range]) -> Preparations:
+        def measured(call: Call[Prepared]) -> Prepared:
+            prepared = call.result()
+            self._ahead.allow_for(self.pipeline.size_of(prepared[0]))
+            return prepared
+
+        calls = self._ahead.calls(crew, span.prepare, blocks)
+        return ((block, partial(measured, call)) for block, call in calls)
+
+    def _delivered(self, crew: Crew, span: Span, blocks: Preparations) -> Iterator[list[DataBatch]]:
+        for block, prepare in blocks:
             try:
                 batches = self.pipeline.deliver(*prepare())
             except Exception:
-                crew.close()
-                # Deliver the batches before the one at fault, by reading them singly.
-                for batch in span.suspects(block)[:-1]:
-                    yield [self.one(span.epoch, batch)]
+                yield from self._before_fault(crew, span, block)
                 raise  # Even if the fault has passed: it is the user's to know of.
             yield batches
 
-    def _preparations(
-        self, crew: Crew, span: Span
-    ) -> Iterator[tuple[range, Callable[[], Prepared]]]:
-        """Yield each block with the call that prepares it, or that waits for a thread to."""
-        room, most = self.budget.ahead_bytes, _BLOCKS_AHEAD_A_THREAD * self.budget.threads
-        blocks = span.requested(span.blocks(self.budget.block_batches))
-        if self.budget.blocks_a_call:
-            yield from _in_calls(crew, span, blocks, self.budget.blocks_a_call, most)
-            return
-        gathers = self.pipeline.transform is None and bool(self.budget.paired.staged)
-        # A loop that waits for reads has the time to gather its own blocks.
-        if not room or (gathers and self._read_bound):
-            yield from ((block, partial(span.prepare, block)) for block in blocks)
-            return
-        ahead: deque[tuple[range, Call[Prepared]]] = deque()
-        while True:
-            depth = max(1, min(most, room // (self._block_bytes or room)))
-            for block in islice(blocks, max(0, depth - len(ahead))):
-                ahead.append((block, crew.call(partial(span.prepare, block), urgent=True)))
-            if not ahead:
-                return
-            block, call = ahead.popleft()
-            # To gather a block takes less time than for a thread to finish the read that it is on.
-            own = gathers and call.withdraw()
-            yield (
-                block,
-                partial(self._measured, partial(span.prepare, block) if own else call.result),
-            )
-
-    def _measured(self, prepare: Callable[[], Prepared]) -> Prepared:
-        prepared = prepare()
-        self._block_bytes = max(self._block_bytes, self.pipeline.size_of(prepared[0]), 1)
-        return prepared
-
-
-def _in_calls(
-    crew: Crew, span: Span, blocks: Iterator[range], count: int, depth: int
-) -> Iterator[tuple[range, Callable[[], Prepared]]]:
-    """As `Reader._preparations`, with `depth` calls ahead that each prepare `count` blocks."""
-
-    def several(own: list[range]) -> deque[Prepared]:
-        done: deque[Prepared] = deque()
-        with suppress(Exception):  # The loop's thread prepares that block again, and raises.
-            done.extend(map(span.prepare, own))
-        return done
-
-    ahead: deque[tuple[list[range], Call[deque[Prepared]]]] = deque()
-    while True:
-        while len(ahead) < depth and (own := list(islice(blocks, count))):
-            ahead.append((own, crew.call(partial(several, own), urgent=True)))
-        if not ahead:
-            return
-        own, call = ahead.popleft()
-        done = call.result()
-        for block in own:
-            yield block, done.popleft if done else partial(span.prepare, block)
+    def _before_fault(self, crew: Crew, span: Span, block: range) -> Iterator[list[DataBatch]]:
+        """Yield a failed block's batches before the one at fault, by reading each alone."""
+        crew.close()
+        for batch in span.suspects(block)[:-1]:
+            yield [self.one(span.epoch, batch)]
 
 
 class _Stopwatch:

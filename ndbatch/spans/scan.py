@@ -46,8 +46,8 @@ class _AsGathered(Pipeline):
     def idle(self) -> bool:
         return False
 
-    def prepare(
-        self, rows: Rows, columns: list[Column], epoch: Epoch, block: range, widest: bool
+    def cut(
+        self, rows: Rows, columns: list[Column], epoch: Epoch, block: range, *_: Any
     ) -> Prepared:
         return [columns], rows, epoch, block  # type: ignore[list-item]
 

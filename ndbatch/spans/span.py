@@ -9,19 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ndbatch.allocation import Recycler
 from ndbatch.arrays import Rows
-from ndbatch.batch import DataBatch
 from ndbatch.columns import Column
 from ndbatch.plan import Epoch
 from ndbatch.spans.budget import Budget
 from ndbatch.spans.fetchers import Fetch
+from ndbatch.spans.large_batches import Blanks, Take
 from ndbatch.spans.lookahead import Lookahead
 from ndbatch.spans.pipeline import Pipeline, Prepared
 from ndbatch.workers import Crew
 
 # Blocks are sized for this many rows at a time.
 _SIZED_ROWS = 2**16
-# `singly` asks whether a source is cold once in this many batches. Even to look at the clock before
+# `blanks` asks whether a source is cold once in this many batches. Even to look at the clock before
 # each batch would cost a warm epoch too much.
 _UNWATCHED_BATCHES = 8
 
@@ -57,6 +58,9 @@ class Span:
     ) -> None:
         self.epoch, self.stop = epoch, start + len(rows)
         self._pipeline, self._start, self._rows, self._head = pipeline, start, rows, head
+        self._recycler = None
+        if budget.ahead_bytes:
+            self._recycler = Recycler(budget.blocks_ahead(budget.batch_bytes) + 1)
         #: The batches that end in this span.
         self.batches = range(epoch.batch_at(start), epoch.batch_at(self.stop))
         first_batch = self._place_of(self.batches.start + 1)
@@ -81,12 +85,13 @@ class Span:
         self._queue.failed.clear()
         self._jobs = crew.start(self._queue.run, self._jobs.count, first=self._jobs.finished)
 
-    def blocks(self, length: int) -> Iterator[range]:
-        """Divide the batches into runs of at most `length`, in which only the last may be short.
+    def blocks(self, first: int, length: int) -> Iterator[range]:
+        """Divide the batches from `first` on into runs of at most `length`.
 
-        Where rows must be read first, the first batch goes alone.
+        Only the last batch of a run may be short. Where rows must be read first, the first batch
+        goes alone.
         """
-        first, end, size = self.batches.start, self.batches.stop, self.epoch.plan.batch_size
+        end, size = self.batches.stop, self.epoch.plan.batch_size
         lone_last = self.epoch.evened and end == self.epoch.batches
         if self._jobs.count and end - first > lone_last:
             yield range(first, first := first + 1)
@@ -117,7 +122,11 @@ class Span:
         return block
 
     def prepare(self, block: range, widest: bool = False) -> Prepared:
-        """Take the rows of the batches in `block`, and prepare them."""
+        """Gather `block`, and call any transform on it. With a transform, it is one batch."""
+        return self._pipeline.transformed(self.gather(block, widest))
+
+    def gather(self, block: range, widest: bool = False) -> Prepared:
+        """Take the rows of the batches in `block`, and cut them into those batches."""
         low, high = self._place_of(block.start), self._place_of(block.stop)
         if self._jobs.count:
             self._jobs.wait(self._jobs_for(block))
@@ -125,25 +134,25 @@ class Span:
         if low < 0 and self._head is not None:
             rows = np.concatenate([self._head.rows, rows])
             columns = [a.concat([a, b]) for a, b in zip(self._head.columns, columns, strict=True)]
-        return self._pipeline.prepare(rows, columns, self.epoch, block, widest)
+        return self._pipeline.cut(rows, columns, self.epoch, block, widest, self._recycler)
 
-    def singly(self) -> Iterator[list[DataBatch]] | None:
-        """Return `Pipeline.singly` for the span, if any batch can be taken by its rows alone."""
+    def takes(self) -> list[Take] | None:
+        """Return each field's way to its rows, if any batch can be taken by its rows alone."""
         whole = not self._head and self.stop == self.epoch.start_of(self.batches.stop)
         by_slot = any(fetch.slots is not None for _, fetch in self._fetches)
         if self._jobs.count or by_slot or self.epoch.evened or not whole:
             return None
         calls = [v.single_call(f.take, f.gatherer, self._rows) for v, f in self._fetches]
-        if None in calls:
-            return None
-        batches = self._pipeline.singly(
-            [*filter(None, calls)], self._rows, self.epoch, self.batches
-        )
+        return None if None in calls else [*filter(None, calls)]
+
+    def blanks(self) -> Blanks:
+        """Yield the batches for `takes` to fill, as their rows are requested."""
+        blanks = self._pipeline.blanks(self._rows, self.epoch, self.batches)
         if not self._lookaheads:
-            return batches
+            return blanks
         firsts, end = self.batches[::_UNWATCHED_BATCHES], self.batches.stop
         blocks = self.requested(map(range, firsts, itertools.chain(firsts[1:], [end])))
-        return itertools.chain.from_iterable(itertools.islice(batches, len(b)) for b in blocks)
+        return itertools.chain.from_iterable(itertools.islice(blanks, len(b)) for b in blocks)
 
     def finish(self) -> Head | None:
         """Wait for all the reads, and return the next span's head."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +12,19 @@ import scipy.sparse
 
 from ndbatch import arguments
 from ndbatch.adapters import NARROWED, Adapter
-from ndbatch.arrays import Array, Values, scipy_holds, unmasked
+from ndbatch.arrays import Array, DType, Values, scipy_holds, unmasked
 from ndbatch.casting import cast_values
 from ndbatch.plan import Epoch, transform_rng
 from ndbatch.sources import batch_axis
 from ndbatch.spans.fields import Field
+from ndbatch.spans.transform_pace import Pace
 
 Transform = (
     Callable[[dict[str, Any]], Mapping[str, Any]]
     | Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 )
+#: The name, shape and dtype of each array in an output that has passed all the checks.
+Usual = Sequence[tuple[str, tuple[int, ...], DType]]
 
 
 class Key(NamedTuple):
@@ -56,23 +60,51 @@ class Transformer:
         self._function, self._takes_rng = function, takes_rng(function)
         self._layout, self._adapter, self._spare_bytes = layout, adapter, spare_bytes
         self._given = {field.name: Key(field.name, field.role, field) for field in fields}
+        self.pace = Pace()
 
-    def __call__(self, runs: list[Any], rows: int, epoch: Epoch, batch: int) -> dict[str, Values]:
-        """Return the checked output for one batch, of which `runs` has each field's array."""
-        given: list[Any] = [{name: run[0] for name, run in zip(self._given, runs, strict=True)}]
-        if self._takes_rng:
-            given.append(transform_rng(epoch.plan.seed, epoch.number, batch, epoch.plan.part))
+    def call(self, arrays: Iterable[Values], epoch: Epoch, batch: int) -> Any:
+        """Return whatever the function makes of each field's array in one batch."""
+        given = dict(zip(self._given, arrays))  # noqa: B905, since a keyword doubles zip's cost.
+        start = perf_counter()
         try:
-            output = self._function(*given)
+            if self._takes_rng:
+                plan = epoch.plan
+                rng = transform_rng(plan.seed, epoch.number, batch, plan.part)
+                output = self._function(given, rng)
+            else:
+                output = self._function(given)
         except StopIteration as error:  # It would look like the end of the epoch.
             raise RuntimeError("transform raised StopIteration") from error
+        self.pace.record(perf_counter() - start)
+        return output
+
+    def checked(self, output: Any, rows: int, shared: Container[int] = ()) -> dict[str, Values]:
+        """Return the output for a batch of `rows` rows, fit for the backend.
+
+        `shared` has the `id` of each array of the block that the batch was cut from, if any.
+        """
         if not isinstance(output, Mapping):
             raise TypeError(
                 f"transform returned a {type(output).__name__}. Return a dict of arrays, such as "
                 f"the one that it was given, with the keys {list(self._given)}."
             )
         spare = self._spare_bytes / max(1, len(output))
-        return {name: self._checked(name, output[name], rows, spare) for name in output}
+        return {name: self._checked(name, output[name], rows, spare, shared) for name in output}
+
+    def as_usual(self, output: Any, usual: Usual, shared: Container[int]) -> list[Values] | None:
+        """Return an output's arrays in the order of `usual`, if `checked` would change nothing."""
+        if type(output) is not dict or len(output) != len(usual):
+            return None
+        arrays: list[Values] = []
+        for name, shape, dtype in usual:
+            array = output.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+                return None
+            base = array.base
+            if base is not None and id(base) not in shared and _pinned_beyond(array):
+                return None
+            arrays.append(array)
+        return arrays
 
     def keys(self, output: Mapping[str, Values]) -> list[Key]:
         """Return an output's keys as they are delivered: kept data, new data, kept labels."""
@@ -85,7 +117,9 @@ class Transformer:
             )
         return data + [key for key in kept if key.role != "data"]
 
-    def _checked(self, name: Any, array: Any, rows: int, spare: float) -> Values:
+    def _checked(
+        self, name: Any, array: Any, rows: int, spare: float, shared: Container[int]
+    ) -> Values:
         """Check one output, and make it fit for the backend."""
         if not isinstance(name, str):
             raise TypeError(f"transform returned the key {name!r}. Name each array with a string.")
@@ -104,7 +138,8 @@ class Transformer:
             array.sum_duplicates()
         else:
             array = unmasked(title, array)
-            array = array.copy() if _pinned_beyond(array) > spare else array
+            if id(array.base) not in shared and _pinned_beyond(array) > spare:
+                array = array.copy()
         found = array.shape[batch_axis(title, array.shape, self._layout)]
         if found != rows:
             raise ValueError(

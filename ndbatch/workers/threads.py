@@ -107,10 +107,18 @@ class Call(Generic[T]):
         self._jobs.wait(1)
         return self._results.pop()
 
-    def withdraw(self) -> bool:
-        """Take the call back unless a thread has begun it, and say whether that was in time."""
+    @property
+    def done(self) -> bool:
+        """Whether the function has returned."""
+        return self._jobs.finished > 0
+
+    def run_here(self) -> None:
+        """Run the function on this thread, unless another has begun it. `result` has its error."""
         with self._crew.lock:
-            return self._jobs.claim() is not None
+            job = self._jobs.claim()
+        if job is not None:
+            with suppress(Exception):
+                self._jobs.execute(job)
 
 
 class Crew:

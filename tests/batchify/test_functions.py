@@ -44,6 +44,22 @@ def test_python_numbers_follow_the_arrays_beside_them(samples, expected):
     assert batch.dtype == expected.dtype
 
 
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [[1, 2], [3, 4]],
+        [[0.5], [2e300]],
+        [[True], [False]],
+        [[2**63], [2**63]],
+        [[1, 0.5]],
+        [[], []],
+    ],
+)
+def test_lists_of_python_numbers_are_stacked_as_numpy_does(samples):
+    stacked, expected = Stack()(samples), np.array(samples)
+    assert (stacked.dtype, stacked.tolist()) == (expected.dtype, expected.tolist())
+
+
 def test_sparse_rows_are_stacked_into_a_matrix():
     matrix = scipy.sparse.random(4, 6, 0.5, "csr", random_state=0)
     same(Stack()([matrix[[2]], matrix[[0]]]), matrix.toarray()[[2, 0]])

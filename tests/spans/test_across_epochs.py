@@ -36,7 +36,7 @@ def slow_epoch(it):
 @pytest.fixture(autouse=True)
 def threads_end_soon_and_blocks_are_short(monkeypatch):
     monkeypatch.setattr("ndbatch.workers.threads._IDLE_SECONDS", 0.01)
-    monkeypatch.setattr("ndbatch.spans.budget.PINNED_BYTES", 1)
+    monkeypatch.setattr("ndbatch.spans.pipeline.PINNED_BYTES", 1)
 
 
 def decoded_by(decodes, function):

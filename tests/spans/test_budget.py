@@ -88,11 +88,11 @@ def test_a_steady_loop_settles_on_one_length_of_span(
             super().__init__(*given)
             self.ahead = threading.current_thread() is not threading.main_thread()
 
-        def blocks(self, length):
+        def blocks(self, *given):
             ahead.append(self.ahead)
             ready.at = (ready.at if self.ahead else clock.now) + pass_seconds
             clock.now = ready.at = max(clock.now, ready.at)
-            return super().blocks(length)
+            return super().blocks(*given)
 
     monkeypatch.setattr(reader, "Span", Timed)
     it = NDArrayIter(table, None, 64, True, num_workers=2, buffer_bytes=buffer_bytes)
@@ -111,7 +111,9 @@ def span_lengths(monkeypatch):
     """The batches in each span that the loop has been given."""
     lengths, blocks = [], reader.Span.blocks
     monkeypatch.setattr(
-        reader.Span, "blocks", lambda span, n: lengths.append(len(span.batches)) or blocks(span, n)
+        reader.Span,
+        "blocks",
+        lambda span, *n: lengths.append(len(span.batches)) or blocks(span, *n),
     )
     return lengths
 

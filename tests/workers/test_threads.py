@@ -40,16 +40,19 @@ def test_a_job_may_wait_for_jobs_queued_behind_it(crew):
     assert [call.result() for call in calls] == [50] * 8
 
 
-def test_a_call_is_withdrawn_only_if_no_thread_has_begun_it():
-    crew, begun, release, done = Crew(1), threading.Event(), threading.Event(), []
+def test_a_call_is_run_here_only_if_no_thread_has_begun_it():
+    crew, begun, release = Crew(1), threading.Event(), threading.Event()
     first = crew.call(lambda: begun.set() or release.wait(10))
-    second, third = (crew.call(lambda name=name: done.append(name)) for name in "ab")
-    assert begun.wait(10) and not first.withdraw() and second.withdraw()
+    second, third = crew.call(threading.current_thread), crew.call(lambda: 1 / 0)
+    assert begun.wait(10)
+    for call in (first, second, third):
+        call.run_here()
+    assert (first.done, second.done) == (False, True)
     release.set()
-    assert first.result()
-    third.result()
+    assert first.result() and second.result() is threading.current_thread()
+    with pytest.raises(ZeroDivisionError):
+        third.result()
     crew.close()
-    assert done == ["b"]
 
 
 def test_closing_drops_the_jobs_not_yet_started():

@@ -1,0 +1,110 @@
+"""zarr arrays in a folder, whose chunk files we decode ourselves. The oracle is zarr."""
+
+import numpy as np
+import pytest
+
+from ndbatch import NDArrayIter, view
+from tests.support import same
+
+zarr = pytest.importorskip("zarr", "3")
+codecs, numcodecs = zarr.codecs, pytest.importorskip("numcodecs")
+X = np.random.default_rng(0).random((103, 7, 5), np.float32)
+OURS = "zarr's chunk files"
+
+
+def written(path, values=X, **options):
+    options.setdefault("chunks", (10, 3, 2)[: values.ndim])
+    zarr.create_array(path, name="in/group", data=values, **options)
+    return zarr.open_array(path, path="in/group", mode="r+")
+
+
+def check(array, key=..., **options):
+    it = NDArrayIter(view(array)[key], None, 8, True, buffer_bytes=4000, **options)
+    expected = array[...][key]
+    for batch in it:
+        np.testing.assert_array_equal(batch.data[0], expected[batch.index])
+    return it.explain()
+
+
+@pytest.fixture(autouse=True)
+def rereading_is_meant(recwarn):
+    """The buffer is tiny, so that each chunk is read in many ways."""
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"compressors": None},
+        {"compressors": codecs.GzipCodec()},
+        {"compressors": codecs.ZstdCodec(checksum=True), "chunks": (200, 7, 5)},
+        {"compressors": codecs.BloscCodec(shuffle="bitshuffle"), "chunks": (1, 7, 5)},
+        {"chunk_key_encoding": {"name": "v2", "separator": "."}},
+        {"zarr_format": 2},
+        {"zarr_format": 2, "compressors": numcodecs.Blosc(), "values": X.astype(">f4")},
+        {"values": X[:, 0, 0] > 0.5, "fill_value": True},
+    ],
+)
+def test_plain_arrays_are_read_without_zarr(tmp_path, monkeypatch, options, workers):
+    array = written(tmp_path, config={"write_empty_chunks": True}, **options)
+    it, expected = (
+        NDArrayIter(array, None, 8, True, buffer_bytes=4000, num_workers=workers),
+        array[:],
+    )
+    for name in ("__getitem__", "get_orthogonal_selection"):
+        monkeypatch.setattr(zarr.Array, name, None)
+    for batch in it:
+        np.testing.assert_array_equal(batch.data[0], expected[batch.index])
+    assert OURS in it.explain()
+
+
+@pytest.mark.parametrize("key", [np.s_[5:90:3, 2:6], np.s_[:, [0, 6], 1:], np.s_[::-1, 4, 3]])
+def test_crops_are_what_zarr_gives(tmp_path, key):
+    assert OURS in check(written(tmp_path), key)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shards": (20, 6, 4)},
+        {"filters": [codecs.TransposeCodec(order=(2, 1, 0))]},
+        {"serializer": codecs.BytesCodec(endian="big")},
+        {"compressors": [codecs.ZstdCodec(), codecs.Crc32cCodec()]},
+        {"zarr_format": 2, "order": "F"},
+        {"zarr_format": 2, "filters": [numcodecs.Shuffle(4)]},
+    ],
+)
+def test_other_layouts_are_left_to_zarr(tmp_path, options):
+    assert OURS not in check(written(tmp_path, **options))
+
+
+def test_a_chunk_that_was_never_written_reads_as_the_fill_value(tmp_path):
+    values = X.copy()
+    values[20:40] = 9
+    array = written(tmp_path, values, fill_value=9)
+    assert not (tmp_path / "in/group/c/2").exists()
+    assert OURS in check(array)
+
+
+@pytest.mark.parametrize("compressors", [None, "auto"])
+@pytest.mark.parametrize("spoil", [lambda data: data[:-4], lambda data: data * 2, lambda _: b""])
+def test_a_damaged_chunk_is_zarr_s_error(tmp_path, compressors, spoil):
+    array, chunk = written(tmp_path, compressors=compressors), tmp_path / "in/group/c/5/1/1"
+    chunk.write_bytes(spoil(chunk.read_bytes()))
+    with pytest.raises((ValueError, RuntimeError)) as theirs:
+        array[50]
+    it = NDArrayIter(array, None, 10)
+    same(np.concatenate([it.next().data[0] for _ in range(5)]), X[:50])
+    with pytest.raises(theirs.type):
+        it.next()
+
+
+def test_an_edit_between_epochs_is_seen_and_a_shrunk_array_is_an_error(tmp_path):
+    it = NDArrayIter(array := written(tmp_path), None, 103)
+    same(next(iter(it)).data[0], X)
+    array[...] = -X
+    same(next(iter(it)).data[0], -X)
+    array.resize((101, 7, 5))
+    with pytest.raises((IndexError, ValueError)):
+        next(iter(it))
