@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The oldest versions have no wheels beyond Python 3.11.
 OLDEST_PYTHON ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
-# annbatch, a peer in `make views`, needs Python 3.12 or later.
+# annbatch, a peer in `make bench`, needs Python 3.12 or later.
 ANNBATCH_PYTHON ?= python3.12
 # What `make beside` compares with: the last release.
 REVISION ?= 5d5261c
@@ -20,7 +20,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench strongest views cold warm beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench cold warm beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -49,15 +49,8 @@ test-oldest: $(OLDEST)/ready
 test-tensorflow: $(TENSORFLOW)/ready
 	$(TENSORFLOW)/bin/python -m pytest tests/loops/test_keras_backends.py -k tensorflow
 
-bench: $(NEWEST)/bench $(OLDEST)/ready
+bench: $(NEWEST)/bench $(OLDEST)/ready $(ANNBATCH)/ready
 	$(NEWEST)/bin/python -m benchmarks --write
-
-strongest: $(NEWEST)/bench
-	$(NEWEST)/bin/python -m benchmarks.strongest
-
-views: $(NEWEST)/bench $(ANNBATCH)/ready
-	$(NEWEST)/bin/python -m benchmarks.views; missed=$$?; \
-		$(ANNBATCH)/bin/python -m benchmarks.views annbatch && exit $$missed
 
 cold: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.cold

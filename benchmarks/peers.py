@@ -124,6 +124,7 @@ def _served(stack: ExitStack, python: Path, library: str, *arguments: Any) -> Ru
         return None
     command = [python, "-W", "ignore", "-m", f"benchmarks.{library}_peer", *arguments]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes["env"] = os.environ | {"TQDM_DISABLE": "1"}
     process = stack.enter_context(subprocess.Popen(list(map(str, command)), **pipes))
 
     def run() -> float:

@@ -1,4 +1,4 @@
-"""Run 1,000 short epochs with workers, early breaks and resumes, and fail if anything grows."""
+"""Run 1,000 epochs with workers, early breaks and resumes, and fail if anything grows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from benchmarks import data
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, Ragged, open_hdf5
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, Ragged, concat, open_hdf5
 
 EPOCHS, WARM_UP, ROWS = 1000, 200, 2000
 _MOST_GROWTH = 8e6
@@ -56,17 +56,26 @@ def soak(build: Callable[[], Any]) -> tuple[dict[str, int], dict[str, int]]:
 
 def main() -> int:
     x, grew = data.table()[:ROWS].copy(), False
-    noisy = ArrayDataset(x[:200]).transform(lambda row, rng: row + rng.random(), rng=True)
+    noisy = ArrayDataset(x).transform(lambda row, rng: row + rng.random(), rng=True)
     with tempfile.TemporaryDirectory() as folder:
         path = data.written(Path(folder, "x.h5"), x, 1, chunks=(50, 32), compression="gzip")
         inputs = {"x": open_hdf5(path, "x"), "tokens": Ragged(data.sequences(ROWS))}
         from_file = partial(NDArrayIter, inputs, None, 64, True, num_workers=2, buffer_bytes=2**16)
+        small = partial(NDArrayIter, batch_size=64, shuffle=True, buffer_bytes=2**17)
+        table = open_hdf5(path, "x")
+        joined = concat([table[:1000], x[1000:]])[:, :8].astype("float64")
+        windows = joined.windows(4, episodes=joined.segments, pad=(3, 0))
+
+        def cached() -> NDArrayIter:  # Each new iterator finds the copy again.
+            return small(table.cache(folder), num_workers=2, transform=lambda arrays: arrays)
+
+        loader = partial(DataLoader, noisy, 200, True, num_workers=2)
         for name, build in {
             "HDF5 and Ragged, threads": from_file,
-            "DataLoader, threads": partial(
-                DataLoader, noisy, 20, True, num_workers=2, thread_pool=True
-            ),
-            "DataLoader, processes": partial(DataLoader, noisy, 20, True, num_workers=2),
+            "windows of a join": partial(small, [windows[:, :3], windows.mask], windows[:, 3]),
+            "a cache, with a transform": cached,
+            "DataLoader, threads": partial(loader, thread_pool=True),
+            "DataLoader, processes": loader,
         }.items():
             before, after = soak(build)
             print(

@@ -25,6 +25,7 @@ _SIZED_ROWS = 2**16
 # `blanks` asks whether a source is cold once in this many batches. Even to look at the clock before
 # each batch would cost a warm epoch too much.
 _UNWATCHED_BATCHES = 8
+_NO_JOBS = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,9 +196,11 @@ class _Queue:
         self._runs = [(fetch.run, lookahead) for fetch, lookahead in fetches if fetch.run]
         each = [fetch.reads.needs for fetch, _ in fetches if fetch.reads]
         self._firsts = list(itertools.accumulate(map(len, each), initial=0))
-        needs = np.concatenate([np.zeros(0, np.int64), *each])
-        self._order = needs.argsort(kind="stable")
-        self.needs = needs[self._order]
+        self._order = self.needs = _NO_JOBS
+        if each:
+            needs = np.concatenate([_NO_JOBS, *each])
+            self._order = needs.argsort(kind="stable")
+            self.needs = needs[self._order]
         self.failed: set[int] = set()
 
     def run(self, number: int) -> None:

@@ -185,7 +185,7 @@ class Crew:
             _wake(self._idle, len(self._idle))
             self.wake()
             threads = list(self._threads)
-        if threading.current_thread() not in threads:
+        if threads and threading.current_thread() not in threads:
             deadline = time.monotonic() + _JOIN_SECONDS
             for thread in threads:
                 thread.join(max(0.0, deadline - time.monotonic()))
