@@ -10,6 +10,8 @@ from ndbatch.arrays import Array, DType, RowList, Rows, picked, ranges, spelled_
 
 # Runs shorter than this are copied by numpy, a value at a time, and longer ones by slicing.
 _LONG_RUN = 32
+#: Smaller windows are gathered in a faster way, during which numpy may keep the GIL.
+LARGE_WINDOW_BYTES = 2**12
 
 
 def gather_runs(memory: Array, addresses: Rows, lengths: Rows, dtype: DType) -> Array:
@@ -44,8 +46,14 @@ def scatter_runs(target: Array, starts: Rows, stops: Rows, values: Array) -> Non
 def window_gatherer(array: Array, length: int) -> Callable[[Rows], Array]:
     """Return the function that stacks `array[start : start + length]` for each of some starts."""
     size, shape, dtype = array.nbytes // len(array) * length, array.shape[1:], array.dtype
-    if not (array.flags.c_contiguous and 0 < size < 2**31) or dtype.hasobject:
+    if not (array.flags.c_contiguous and size) or dtype.hasobject:
         return lambda starts: np.ascontiguousarray(array[np.add.outer(starts, np.arange(length))])
+    if size >= LARGE_WINDOW_BYTES:
+        strides = (size // length, *array.strides)
+        views = np.lib.stride_tricks.as_strided(
+            array, (len(array) - length + 1, length, *shape), strides, writeable=False
+        )
+        return views.__getitem__
     # Seen as one element, a window is copied at once.
     windows = overlapping(array.reshape(-1).view(np.uint8), np.dtype(f"V{size}"), size // length)
     return lambda starts: np.ndarray((len(starts), length, *shape), dtype, windows[starts])

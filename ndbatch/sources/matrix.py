@@ -58,7 +58,7 @@ class MatrixSource(Source):
             # An array's stored, decoded and unshuffled chunks, beside the job's rows.
             hints = replace(hints, scratch_bytes=5 * max(JOB_BYTES, size))
         else:
-            hints = replace(hints, threads=0)
+            hints = replace(hints, threads=0, holds_gil=True)
         super().__init__(
             spec, hints, reads=arrays, groups=groups, pieces=[Piece(spec, chunk or None)]
         )

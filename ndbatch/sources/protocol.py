@@ -77,6 +77,8 @@ class Hints:
     #: Whether it may be tied to the thread that made it, as sqlite is. Then only the user's
     #: `num_workers` starts threads.
     thread_bound: bool = False
+    #: Whether a gather from it is mostly Python's work, which threads cannot share.
+    holds_gil: bool = False
     #: Whether each read has a cost of its own, so that larger jobs help on one thread too.
     dear_calls: bool = False
     #: The memory that one job needs beside the buffer.
@@ -96,6 +98,7 @@ class Hints:
             foreign=any(each.foreign for each in hints),
             threads=max(each.threads for each in hints),
             thread_bound=any(each.thread_bound for each in hints),
+            holds_gil=any(each.holds_gil for each in hints),
             dear_calls=all(each.dear_calls for each in hints),
             scratch_bytes=max(each.scratch_bytes for each in hints),
             most_batches=min(each.most_batches for each in hints),

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from ndbatch.spans.budget import Budget
 from ndbatch.workers import Call, Crew
 
 B = TypeVar("B")
 T = TypeVar("T")
+
+# A thread that only gathers is handed about this much at once. With less, it would spend much of
+# its time on taking turns at the GIL with the loop's thread.
+_CALL_BYTES = 2**22
+_LEAST_CALLS = 4
 
 
 class Ahead:
@@ -50,3 +56,26 @@ class Ahead:
                     if not first.done:
                         call.run_here()
             yield queued.popleft()
+
+    def groups(self, blocks: Iterator[B]) -> Iterator[list[B]]:
+        """Divide blocks that need only be gathered into those that are worth one call."""
+        budget = self._budget
+        size = budget.block_batches * budget.batch_bytes
+        count = max(1, min(_CALL_BYTES, budget.ahead_bytes // _LEAST_CALLS) // size)
+        self.allow_for(count * size)
+        return iter(lambda: list(islice(blocks, count)), [])
+
+    def in_groups(
+        self, crew: Crew, gather: Callable[[B], T], blocks: Iterator[B]
+    ) -> Iterator[tuple[B, Callable[[], T]]]:
+        """Have `groups` of blocks gathered, and yield each block with the call that returns it."""
+
+        def several(own: tuple[list[B], deque[T]]) -> None:
+            own[1].extend(map(gather, own[0]))
+
+        pending: Iterator[tuple[list[B], deque[T]]] = ((g, deque()) for g in self.groups(blocks))
+        for (group, done), call in self.calls(crew, several, pending):
+            with suppress(Exception):
+                call.result()
+            for block in group:  # To ask the call again raises its error, at the block concerned.
+                yield block, done.popleft if done else cast("Callable[[], T]", call.result)

@@ -139,6 +139,7 @@ def allocate(
         # With the loop's thread at work too, a thread for every core would be one too many.
         threads = min(threads, max(1, usable_cores() - 1))
         shared = block_batches * batch_bytes >= _SHARED_BLOCK_BYTES
+        shared &= not any(field.gathered_under_gil for field in fields)
         threads *= shared and plan.size > _SHARED_BLOCKS * block_batches * plan.global_size
     if threads and (pipeline.transform is not None or loop_helps or (num_workers and not demands)):
         ahead_bytes = int(buffer_bytes * side_share) if demands else buffer_bytes

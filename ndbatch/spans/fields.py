@@ -12,7 +12,8 @@ import numpy as np
 from ndbatch.adapters import Adapter
 from ndbatch.arrays import DType, scipy_holds
 from ndbatch.casting import parse_dtype
-from ndbatch.columns import CsrSpec, RaggedSpec, RowSpec
+from ndbatch.columns import CsrSpec, DenseSpec, RaggedSpec, RowSpec
+from ndbatch.columns.memory import LARGE_WINDOW_BYTES
 from ndbatch.plan import Buckets, Selection, bucket_rows
 from ndbatch.sources import SourceView
 
@@ -61,6 +62,17 @@ class Field:
     def stored_rows(self) -> int:
         """The stored rows that each of its rows is made from."""
         return self.view.row_map.length if self.view.row_map else 1
+
+    @property
+    def gathered_under_gil(self) -> bool:
+        """Whether to gather it is mostly work that threads cannot share."""
+        spec, row_map = self.spec, self.view.row_map
+        if self.view.source.hints.holds_gil and not self.densified:
+            return True
+        if not isinstance(spec, DenseSpec):
+            return isinstance(spec, RaggedSpec)
+        windows = row_map is not None and row_map.length > 1
+        return spec.dtype.hasobject or (windows and spec.row_bytes < LARGE_WINDOW_BYTES)
 
     def row_bytes(self, selection: Selection) -> int:
         """Return the memory for an average selected row: as read or as delivered, the larger."""

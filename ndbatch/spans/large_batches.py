@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from ndbatch.arrays import Array, Rows
@@ -20,10 +19,6 @@ from ndbatch.workers import Crew
 Take = tuple[Rows, Callable[[Rows], Array]]
 #: Each batch without its arrays, and its stretch of the numbers.
 Blanks = Iterator[tuple[DataBatch, slice]]
-
-# A thread is handed about this much at once. Less would be mostly the cost of handing it over.
-_CALL_BYTES = 2**22
-_LEAST_CALLS = 4
 
 
 def gathered(
@@ -46,14 +41,9 @@ def gathered_ahead(
     convert: Callable[[Array], Any],
     crew: Crew,
     ahead: Ahead,
-    batch_bytes: int,
-    room: int,
 ) -> Iterator[list[DataBatch]]:
-    """Yield the batches, a few at a time, as the threads gather them in `room` bytes."""
-    count = max(1, min(_CALL_BYTES, room // _LEAST_CALLS) // batch_bytes)
-    ahead.allow_for(count * batch_bytes)
-    groups = iter(lambda: list(islice(blanks, count)), [])
-    for group, call in ahead.calls(crew, partial(_filled, takes, convert), groups):
+    """Yield the batches, a few at a time, as the threads gather them."""
+    for group, call in ahead.calls(crew, partial(_filled, takes, convert), ahead.groups(blanks)):
         try:
             batches = call.result()
         except Exception:

@@ -239,8 +239,7 @@ class Reader:
         assert convert is not None
         if not budget.ahead_bytes:
             return gathered(span.blanks(), takes, convert)
-        sizes = budget.batch_bytes, budget.ahead_bytes
-        return gathered_ahead(span.blanks(), takes, convert, crew, self._ahead, *sizes)
+        return gathered_ahead(span.blanks(), takes, convert, crew, self._ahead)
 
     def _blocks(self, crew: Crew, span: Span) -> Iterator[list[DataBatch]]:
         """Yield the span's batches, a block or a transformed batch at a time."""
@@ -250,6 +249,8 @@ class Reader:
         # A loop that waits for reads has the time to gather its own blocks.
         if not self.budget.ahead_bytes or (self.budget.paired.staged and self._read_bound):
             return self._delivered(crew, span, ((b, partial(span.gather, b)) for b in blocks))
+        if self.budget.loop_helps:
+            return self._delivered(crew, span, self._ahead.in_groups(crew, span.gather, blocks))
         return self._delivered(crew, span, self._on_threads(crew, span, blocks))
 
     def _transformed(self, crew: Crew, span: Span) -> Iterator[list[DataBatch]]:

@@ -10,6 +10,7 @@ import scipy.sparse
 
 from ndbatch import NDArrayIter, view
 from ndbatch.allocation import Recycler
+from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.spans import transform
 from tests.support import BACKENDS, same
 
@@ -160,16 +161,24 @@ def test_threads_gather_what_numpy_does(backend, width, tail, four_cores):
             same(got, source[plain.index])
 
 
-@pytest.mark.parametrize("at", range(6, 12))
-def test_a_large_batch_that_fails_on_a_thread_fails_in_its_turn(at, four_cores, monkeypatch):
-    from ndbatch.sources.memory.columns import ArraySource
-
-    x, take = np.arange(20, dtype=np.uint8).repeat(2**20).reshape(20, -1), ArraySource.take
+@pytest.mark.parametrize("width", [2**18, 2**20], ids=["blocks", "large-batches"])
+@pytest.mark.parametrize("at", [0, 6, 7, 8, 13, 19])
+def test_a_gather_that_fails_on_a_thread_fails_in_its_turn(at, width, four_cores, monkeypatch):
+    x, take = np.arange(20, dtype=np.uint8).repeat(width).reshape(20, -1), ArraySource.take
     monkeypatch.setattr(ArraySource, "take", lambda s, rows: 1 / 0 if at in rows else take(s, rows))
     it = NDArrayIter(view(x), num_workers=2)
     assert [batch.data[0][0, 0] for batch in itertools.islice(it, at)] == list(range(at))
     with pytest.raises(ZeroDivisionError):
         it.next()
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">f4"])
+def test_large_windows_are_numpy_s_and_are_the_user_s_to_write_to(dtype):
+    x = np.random.default_rng(0).integers(0, 256, (40, 1, 2**11)).astype(dtype)
+    expected = np.stack([x[start : start + 3] for start in range(38)])
+    for batch in NDArrayIter(view(x).windows(3), None, 5, True):
+        np.testing.assert_array_equal(values := batch.data[0], expected[batch.index])
+        assert values.flags.carray and not np.shares_memory(values, x)
 
 
 def test_an_epoch_of_one_block_starts_no_thread():
