@@ -17,8 +17,8 @@ Runner = Callable[[], float]
 _SAMPLE_SECONDS = 0.5
 _SLOW_SECONDS = 3.0
 # A peer leaves the race once it has had this long. One that is close to us, or has an aim, stays
-# for longer, and for some rounds at least.
-_PEER_SECONDS, _CLOSE_SECONDS = 1.0, 3.0
+# for longer, and for some rounds at least: 3 if it has had a long time by then.
+_PEER_SECONDS, _CLOSE_SECONDS, _LONG_SECONDS = 1.0, 3.0, 8.0
 _CLOSE_RATIO, _LEAST_ROUNDS, _MOST_ROUNDS = 3, 5, 41
 
 
@@ -120,7 +120,7 @@ def run(
 
     def stays(peer: Peer) -> bool:
         close = min(ratios[peer]) < max(_CLOSE_RATIO, 1.5 * (peer.aim or 0))
-        if close and len(times) < least:
+        if close and len(times) < (least if spent[peer] < _LONG_SECONDS else min(least, 3)):
             return True
         return spent[peer] < (_CLOSE_SECONDS if close or peer.aim else _PEER_SECONDS)
 
