@@ -48,14 +48,11 @@ def window_gatherer(array: Array, length: int) -> Callable[[Rows], Array]:
     size, shape, dtype = array.nbytes // len(array) * length, array.shape[1:], array.dtype
     if not (array.flags.c_contiguous and size) or dtype.hasobject:
         return lambda starts: np.ascontiguousarray(array[np.add.outer(starts, np.arange(length))])
-    if size >= LARGE_WINDOW_BYTES:
-        strides = (size // length, *array.strides)
-        views = np.lib.stride_tricks.as_strided(
-            array, (len(array) - length + 1, length, *shape), strides, writeable=False
-        )
-        return views.__getitem__
-    # Seen as one element, a window is copied at once.
-    windows = overlapping(array.reshape(-1).view(np.uint8), np.dtype(f"V{size}"), size // length)
+    memory, step = array.reshape(-1).view(np.uint8), size // length
+    if size < LARGE_WINDOW_BYTES:  # Seen as one element, a window is copied at once.
+        windows = overlapping(memory, np.dtype(f"V{size}"), step)
+    else:
+        windows = np.ndarray((len(array) - length + 1, size), np.uint8, memory.data, 0, (step, 1))
     return lambda starts: np.ndarray((len(starts), length, *shape), dtype, windows[starts])
 
 

@@ -269,7 +269,8 @@ class Reader:
             for batches in stretch:
                 number += 1
                 yield batches
-                if may_move and not (threaded or pace.quick):
+                # A closed crew means that an error is on its way, which a move would lose.
+                if may_move and not (threaded or pace.quick or crew.closed):
                     break
 
     def _one_by_one(self, crew: Crew, span: Span, first: int) -> Iterator[list[DataBatch]]:

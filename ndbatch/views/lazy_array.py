@@ -90,17 +90,28 @@ class View:
         return self._in_files("key").key
 
     def astype(self, dtype: Any) -> View:
-        """Return it cast by the rules of `dtype=`. `bytes` gives stored text undecoded."""
+        """Return it cast by the rules of `dtype=`. `bytes` gives stored text undecoded.
+
+        >>> view([1, 2]).astype("float32").read()
+        array([1., 2.], dtype=float32)
+        """
         return _made(as_type(self._recipe, dtype))
 
     def fillna(self, value: Any) -> View:
-        """Return it with `value` in place of missing values and NaN."""
+        """Return it with `value` in place of missing values and NaN.
+
+        >>> view([1.0, np.nan]).fillna(0).read()
+        array([1., 0.])
+        """
         return _made(filled(self._recipe, value))
 
     def encode(self, categories: Iterable[Any] | None = None) -> View:
         """Return it as int64 codes into `categories`, with -1 for a missing value.
 
         Without a list, its values are read now, and sorted.
+
+        >>> view(["dog", "cat"]).encode(["cat", "cow", "dog"]).read()
+        array([2, 0])
         """
         return _made(encoded(self._recipe, categories))
 
@@ -120,6 +131,9 @@ class View:
                 each row an episode, with axis 1 as its time.
             pad: The steps to add before and after each episode.
             pad_value: What they hold. `None` repeats the episode's edge.
+
+        >>> view([1, 2, 3, 4]).windows(2, episodes=[3, 1], pad=(1, 0)).read().tolist()
+        [[1, 1], [1, 2], [2, 3], [4, 4]]
         """
         return _made(windowed(self._recipe, length, stride, episodes, pad, pad_value))
 
@@ -128,11 +142,20 @@ class View:
 
         Later calls find the copy again, until the source's files change. Anything but HDF5 files
         that are read-only needs a `key`, which you change with the data.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     view([1, 2]).cache(folder, key="v1").read()
+        array([1, 2])
         """
         return _made(cached(self._recipe, folder, key))
 
     def read(self) -> Any:
-        """Return a copy of all of it, as a numpy array, a scipy CSR matrix or a `Ragged`."""
+        """Return a copy of all of it, as a numpy array, a scipy CSR matrix or a `Ragged`.
+
+        >>> view(range(6))[::2].read()
+        array([0, 2, 4])
+        """
         return read(self._recipe)
 
     def __getitem__(self, key: Any) -> Any:

@@ -120,6 +120,18 @@ def test_a_cast_that_fails_beneath_a_transform_fails_at_its_own_batch():
         it.next()
 
 
+def test_a_slow_call_just_before_a_failing_cast_does_not_hide_the_error(clock):
+    def slow_once(arrays):
+        clock.spend(1 if arrays["row"][0] == 495 else 0)
+        return arrays
+
+    inputs = {"x": 1000 * (Y == 500), "row": Y}
+    it = NDArrayIter(inputs, dtype={"x": "i1"}, transform=slow_once, num_workers=2)
+    assert [it.next()["row"][0] for _ in range(500)] == list(range(500))
+    with pytest.raises(OverflowError):
+        it.next()
+
+
 def on_loop_thread(clock, seconds_of):
     """Say for each batch whether the loop's thread transformed it."""
 
@@ -172,12 +184,14 @@ def test_a_gather_that_fails_on_a_thread_fails_in_its_turn(at, width, four_cores
         it.next()
 
 
-@pytest.mark.parametrize("dtype", ["u1", ">f4"])
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "float8_e5m2"])
 def test_large_windows_are_numpy_s_and_are_the_user_s_to_write_to(dtype):
+    dtype = pytest.importorskip("ml_dtypes").float8_e5m2 if dtype == "float8_e5m2" else dtype
     x = np.random.default_rng(0).integers(0, 256, (40, 1, 2**11)).astype(dtype)
     expected = np.stack([x[start : start + 3] for start in range(38)])
     for batch in NDArrayIter(view(x).windows(3), None, 5, True):
-        np.testing.assert_array_equal(values := batch.data[0], expected[batch.index])
+        values, wanted = batch.data[0], expected[batch.index]
+        assert values.shape == wanted.shape and (values == wanted).all()
         assert values.flags.carray and not np.shares_memory(values, x)
 
 
