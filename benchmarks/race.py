@@ -16,6 +16,7 @@ Runner = Callable[[], float]
 
 _SAMPLE_SECONDS = 0.5
 _SLOW_SECONDS = 3.0
+_SPIN_SECONDS = 0.03
 # A peer leaves the race once it has had this long. One that is close to us, or has an aim, stays
 # for longer, and for some rounds at least: 3 if it has had a long time by then.
 _PEER_SECONDS, _CLOSE_SECONDS, _LONG_SECONDS = 1.0, 3.0, 8.0
@@ -41,6 +42,8 @@ class Peer:
     aim: float | None = None
     #: False for a yardstick that nobody could train with, or that is ndbatch itself.
     rival: bool = True
+    #: Whether its threads spin after their work, on a core that the next runner may need.
+    spins: bool = False
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,7 @@ def run(
         for peer in racing:
             start = time.perf_counter()
             ratios[peer].append(others[peer]() / times[-1])
+            time.sleep(_SPIN_SECONDS * peer.spins)
             spent[peer] += time.perf_counter() - start + times[-1]
         racing = list(filter(stays, racing))
     return times, ratios

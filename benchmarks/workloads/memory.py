@@ -60,7 +60,7 @@ def _index_select(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = N
 
         return clocked(loop)
 
-    return Peer("`index_select` on 2 threads", runner, aim)
+    return Peer("`index_select` on 2 threads", runner, aim, spins=True)
 
 
 def tensor_peers(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = None) -> list[Peer]:
