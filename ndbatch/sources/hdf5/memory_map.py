@@ -38,7 +38,7 @@ class _Mapped(Source):
     def __init__(self, handle: Handle, axis: int, route: str, offset: int, size: int) -> None:
         dataset = handle.dataset
         spec = DenseSpec(rows_first(dataset.shape, axis), dataset.dtype)
-        # The thread works out the next span's order while the loop's thread gathers.
+        # The thread works out the next span's order, and gathers beside the loop's thread.
         hints = Hints(route, paged=True, stable=True, threads=1)
         chunk = rows_first(dataset.chunks, axis) if dataset.chunks else ()
         piece = Piece(spec, chunk[0] if chunk else None, sides=chunk[1:])
