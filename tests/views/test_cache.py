@@ -166,7 +166,7 @@ def test_a_copy_that_is_cut_under_an_iterator_is_an_error_and_no_crash(source, f
 
 
 def test_threads_gather_from_a_copy_in_order_and_fail_at_the_batch_at_fault(folder, monkeypatch):
-    monkeypatch.setattr("ndbatch.spans.budget.usable_cores", lambda: 2)
+    monkeypatch.setattr("ndbatch.spans.budget.usable_cores", lambda: 3)  # One is the loop's.
     x = np.arange(20_000 * 200).reshape(-1, 200) % 100
     x[17_000, 0] = 1000
     it = NDArrayIter(view(x).cache(folder, key="v1").astype("i1"), None, 100)
