@@ -16,8 +16,8 @@ def test_a_large_source_is_never_copied_whole(kind, tmp_path, stored):
     elif kind == "hdf5-unaligned":
         source = stored(lambda file: file.update(odd=np.ones(3, "u1"), x=x))
         assert source.id.get_offset() % 8
-    with traced_peak() as peak:
-        batch = NDArrayIter(source, batch_size=8, shuffle=True).next()
+    with traced_peak() as peak:  # A thread would gather much of so small a source ahead.
+        batch = NDArrayIter(source, batch_size=8, shuffle=True, num_workers=0).next()
     assert peak[0] < x.nbytes / 4
     assert type(batch.data[0]) is np.ndarray and batch.data[0].flags.carray
     same(batch.data[0], x[batch.index])
