@@ -6,7 +6,7 @@ import importlib
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,8 @@ class Matrix(Protocol):
 
 #: One input's values in one batch, before the backend.
 Values: TypeAlias = "Array | Matrix"
+
+_Each = TypeVar("_Each")
 
 _FILLED = "Use its .filled(value), and its .mask as another input if you need it."
 _EXTRA_FLOATS = ("bfloat16", "float8_")
@@ -215,6 +217,6 @@ def runs_of(labels: Array) -> Iterator[tuple[int, int]]:
     return itertools.pairwise(run_edges(labels).tolist())
 
 
-def rows_first(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def rows_first(shape: tuple[_Each, ...], axis: int) -> tuple[_Each, ...]:
     """Return `shape` with `axis` moved to the front."""
     return (shape[axis], *shape[:axis], *shape[axis + 1 :])

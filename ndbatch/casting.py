@@ -75,6 +75,22 @@ def cast(title: str, array: Array, target: DType, remedy: str) -> Array:
     raise OverflowError(f"{title} has the value {lost}, which {target} cannot hold. {remedy}")
 
 
+def cast_keeping_integers(title: str, array: Array, target: DType) -> Array:
+    """As `cast`, to floats that the user has not asked for."""
+    remedy = "Name a dtype, such as 'int64' or 'float64', with dtype= or label_dtype=."
+    result = cast(title, array, target, remedy)
+    # Every integer below this is such a float too.
+    exact = 2 ** (np.finfo(target).nmant + 1)
+    if array.dtype.kind in "iuO" and (large := np.abs(result) >= exact).any():
+        for value, held in zip(array[large].tolist(), result[large].tolist(), strict=True):
+            if isinstance(value, numbers.Integral) and int(value) != held:
+                raise OverflowError(
+                    f"{title} has the integer {value}, which the default cast to {target} would "
+                    f"change. {remedy}"
+                )
+    return result
+
+
 def filler(argument: str, value: Any, dtype: DType | None) -> Array:
     """Return the user's padding value, as `dtype` if that is known, which must hold it."""
     given = np.asarray(value)

@@ -14,6 +14,7 @@ from typing import Any
 from ndbatch.ndarray_iter import NDArrayIter, reports_of
 from ndbatch.sources import SourceView, hdf5
 from ndbatch.text import printable
+from ndbatch.views import view
 
 _TIMED_SECONDS = 10.0
 
@@ -75,9 +76,10 @@ def _entry_lines(file: Any, entry: hdf5.Entry, options: argparse.Namespace) -> I
                 entry.key, SourceView.plain(hdf5.stand_in(f"data {entry.key!r}", item)), options
             ) as it:
                 (report,) = reports_of(it)
-        if hasattr(item, "keys"):
-            outline = hdf5.outline_of(entry.key, item, 0, with_categories=False)
-            yield f"as one input: {outline.shape} {outline.dtype}"
+        yield from hdf5.meaning_of(entry.key, item, 0).lines()
+        delivered = view(item)
+        if hasattr(item, "keys") or (delivered.shape, delivered.dtype) != (item.shape, item.dtype):
+            yield f"as one input: {delivered.shape} {delivered.dtype}"
         yield f"exact shuffle: {report.reading}"
         yield from (f"warning: {warning.message}" for warning in advice)
         if options.time:

@@ -23,6 +23,7 @@ from ndbatch.samples.fetching import reads_batches
 from ndbatch.samples.maker import Maker
 from ndbatch.samples.reader import ArrayReader, SampleReader, Workers
 from ndbatch.sources import Hints
+from ndbatch.sources.behind import Watch
 from ndbatch.spans.reader import BUFFER_BYTES, ReaderArguments
 from ndbatch.spans.report import caching, repeated_decodes
 from ndbatch.stream import Batches
@@ -92,7 +93,7 @@ class DataLoader(Loader[Any], Generic[Sample]):
         tail = torch_keywords.tail(last_batch, drop_last)
         self._batchify_argument, batchify_fn = torch_keywords.batchify(batchify_fn, collate_fn)
         self._dataset, self._samplers = dataset, (sampler, batch_sampler)
-        self._samples = by_row(dataset)
+        self._samples = by_row(dataset, sampler is not None or batch_sampler is not None)
         plan = _plan(self._samples, batch_size, shuffle, sampler, tail, batch_sampler, weights)
         count = arguments.integer("num_workers", num_workers, 0)
         self._workers = Workers(
@@ -186,7 +187,8 @@ class DataLoader(Loader[Any], Generic[Sample]):
         adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
         if self.batch_sampler is None:
             self._check(plan.epoch(0))
-        maker = Maker(self._samples, self._batchify or Stack(), self._batchify_argument)
+        batchify, watch = self._batchify or Stack(), Watch(self._samples)
+        maker = Maker(self._samples, batchify, self._batchify_argument, watch)
         return plan, SampleReader(maker, self._delivery, self._workers)
 
 

@@ -13,3 +13,12 @@ def open_twin(stat: os.stat_result) -> os.stat_result | None:
             if os.path.samestat(now := os.fstat(int(descriptor)), stat):
                 return now
     return None
+
+
+def lost_names() -> set[str]:
+    """Return the paths that no longer lead to the files opened by them. Only Linux tells."""
+    names = set()
+    for descriptor in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
+        with suppress(OSError):
+            names.add(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return {name.removesuffix(" (deleted)") for name in names if name.endswith(" (deleted)")}

@@ -17,7 +17,7 @@ def reduce_array(array: Array, mode: str = "c") -> Any:
 
     A map is opened again in `mode`. For any other array the answer is NotImplemented.
     """
-    whole = _whole(array)
+    whole = whole_of(array)
     plain = type(array) in (np.ndarray, np.memmap, np.recarray) and not array.dtype.hasobject
     if not (plain and array.size and (whole.flags.c_contiguous or whole.flags.f_contiguous)):
         return NotImplemented
@@ -41,7 +41,7 @@ def reduce_array(array: Array, mode: str = "c") -> Any:
 
 def place_in_file(array: Array) -> list[Any] | None:
     """Return the path, the first byte and the strides of a view of an `np.memmap`."""
-    if not (isinstance(whole := _whole(array), np.memmap) and whole.filename):
+    if not (isinstance(whole := whole_of(array), np.memmap) and whole.filename):
         return None
     return [
         str(whole.filename),
@@ -50,7 +50,8 @@ def place_in_file(array: Array) -> list[Any] | None:
     ]
 
 
-def _whole(array: Array) -> Array:
+def whole_of(array: Array) -> Array:
+    """Return the array that `array` is a view of, however many lie between."""
     owner: Any = array
     while (owner := getattr(owner, "base", None)) is not None:  # `as_strided` puts another between.
         array = owner if isinstance(owner, np.ndarray) else array

@@ -11,7 +11,7 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.adapters import Backend, open_adapter
 from ndbatch.batch import DataBatch, DataDesc
-from ndbatch.columns import DenseSpec, RaggedSpec
+from ndbatch.columns import RaggedSpec
 from ndbatch.data_iter import DataIter
 from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
@@ -167,11 +167,9 @@ class NDArrayIter(Loader[DataBatch], DataIter):
     @property
     def categories(self) -> dict[str, list[Any]]:
         """For each categorical input, what its codes stand for."""
-        return {
-            field.name: list(field.spec.categories)
-            for field in self._fields()
-            if isinstance(field.spec, DenseSpec) and field.spec.categories is not None
-        }
+        found = {field.name: field.view.meaning.categories for field in self._fields()}
+        listed = {name: each.listed() for name, each in found.items() if each}
+        return {name: names for name, names in listed.items() if names is not None}
 
     @property
     def batch_size(self) -> int:

@@ -84,8 +84,6 @@ class Dense(Column):
 class DenseSpec(RowSpec):
     """The rows of an array."""
 
-    #: The names that the values stand for, if they are categorical codes.
-    categories: list[Any] | None = None
     #: True where a nullable input has no value, if it has such gaps. What is stored there is junk.
     missing: Array | None = None
 

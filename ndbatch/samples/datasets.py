@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import operator
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.arrays import is_number, scipy_holds
+from ndbatch.arrays import holds_numbers, is_number, scipy_holds
 from ndbatch.batchify.structure import like
 from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
@@ -21,7 +21,7 @@ from ndbatch.samples.fetching import SAMPLE_RNG, Getter
 from ndbatch.sources import Ragged, tables
 from ndbatch.sources.libraries import is_from, package_of
 from ndbatch.spans.source_rows import Indices, Purpose, SourceRows
-from ndbatch.views import View, open_inputs
+from ndbatch.views import View, open_inputs, view
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -33,6 +33,9 @@ else:
 _Made = TypeVar("_Made")
 
 _BY_COLUMN = ("pandas", "polars", "pyarrow")
+_IN_FILES = {"h5netcdf", "h5py", "netCDF4", "zarr"}
+_is_stored = is_from(_IN_FILES, {"Array", "BaseVariable", "Dataset", "Variable"})
+_is_series = is_from({"pandas"}, {"Series"})
 
 
 class Dataset(ABC, Generic[Sample]):
@@ -123,7 +126,7 @@ def takes_keys(dataset: Any) -> bool:
     """Say whether a dataset may be indexed by something other than a position."""
     while isinstance(dataset, _Transformed):
         dataset = dataset._dataset
-    return not _is_batched(dataset)
+    return isinstance(dataset, _InFile) or not _is_batched(dataset)
 
 
 def _pass(dataset: Dataset, purpose: Purpose) -> Iterator[Any]:
@@ -176,22 +179,39 @@ class ArrayDataset(_Batched[Sample]):
         return gets[0] if len(gets) == 1 else lambda place: tuple(get(place) for get in gets)
 
 
-def by_row(dataset: Any) -> Any:
-    """Return what a loader reads samples from. A table's own indexing gives columns."""
+class _InFile(ArrayDataset[Any]):
+    """An array in a file that is itself a loader's dataset, read and checked as any input is."""
+
+    def _getter(self, indices: Indices, purpose: Purpose) -> Getter:
+        if not isinstance(indices, list) or all(type(index) is int for index in indices):
+            return super()._getter(indices, purpose)
+        # A sampler's other keys, such as slices, are the array's own to answer.
+        (array,), opened = self._given, self._columns[0].view
+        if opened.meaning.packing:
+            return lambda place: np.asarray(view(array)[indices[place]])
+        samples = [array[key] for key in indices]
+        opened.source.check()
+        return samples.__getitem__
+
+
+def by_row(dataset: Any, sampled: bool) -> Any:
+    """Return what a loader reads samples from, if a sampler of the user's gives the keys or not."""
+    if fetching.is_torch_subset(dataset):
+        if (inner := by_row(dataset.dataset, False)) is not dataset.dataset:
+            dataset = copy.copy(dataset)
+            dataset.dataset = inner
+        return dataset
     # A subclass may have indexing of its own.
     library = package_of(
         next(c for c in type(dataset).__mro__ if "__getitem__" in vars(c) or c is object)
     )
     if isinstance(dataset, View) or (tables.is_table(dataset) and library in _BY_COLUMN):
-        return ArrayDataset(dataset)
-    labelled = is_from({"pandas"}, {"Series"})(dataset) and library == "pandas"
-    if labelled and not np.array_equal(dataset.index, np.arange(len(dataset))):
-        warnings.warn(
-            "dataset is a pandas Series whose index is not 0, 1, 2, ..., so its samples are looked "
-            "up by label. To take them by position, pass ArrayDataset(series).",
-            stacklevel=3,
-        )
-    return dataset
+        return ArrayDataset(dataset)  # A table's own indexing gives columns.
+    if library == "pandas" and _is_series(dataset) and not sampled:
+        return dataset.array
+    stored = library in _IN_FILES and _is_stored(dataset) and dataset.shape and dataset.shape[0]
+    numbers = stored and isinstance(dataset.dtype, np.dtype) and holds_numbers(dataset.dtype)
+    return _InFile(dataset) if numbers else dataset
 
 
 def plain_arrays(dataset: Any) -> list[Any] | None:

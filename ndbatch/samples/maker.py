@@ -14,6 +14,7 @@ import numpy as np
 from ndbatch.plan import Epoch, sample_rng, worker_seeds
 from ndbatch.samples.datasets import getter
 from ndbatch.samples.fetching import SAMPLE_RNG, Collated
+from ndbatch.sources.behind import Watch
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +49,15 @@ class Maker:
     dataset: Any
     batchify: Callable[[Any], Any]
     #: The argument that `batchify` came as.
-    argument: str = "batchify_fn"
+    argument: str
+    watch: Watch
 
     def __call__(self, task: Task) -> Any:
-        samples = self._samples(task)
+        self.watch.check()
+        try:
+            samples = self._samples(task)
+        finally:  # It explains a failed read too.
+            self.watch.check()
         try:
             return self.batchify(samples)
         except Exception as error:

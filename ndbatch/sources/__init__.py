@@ -2,7 +2,7 @@
 
 from ndbatch.sources.array_like import inside_array_like
 from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.open import is_scalar, open_source
+from ndbatch.sources.open import is_scalar, meaning_of, open_source
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.sources.ragged import Ragged
 from ndbatch.sources.view import Gatherer, RowMap, SourceView
@@ -20,5 +20,6 @@ __all__ = [
     "batch_axis",
     "inside_array_like",
     "is_scalar",
+    "meaning_of",
     "open_source",
 ]

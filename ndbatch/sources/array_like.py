@@ -7,7 +7,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from ndbatch.arrays import (
     DType,
     RowList,
     Rows,
+    is_number,
     numpy_dtype,
     picked,
     rows_first,
@@ -30,12 +32,15 @@ from ndbatch.arrays import (
 from ndbatch.columns import Column, Dense, DenseSpec
 from ndbatch.columns.memory import take_runs
 from ndbatch.lazy import cached_property
+from ndbatch.sources.behind import files_behind
 from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.libraries import package_of
-from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
+from ndbatch.sources.libraries import is_from, package_of
+from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
 from ndbatch.sources.tiles import Tile, grid, tiles
 from ndbatch.sources.zarr_chunks import ChunkFiles, chunk_files
+from ndbatch.sources.zarr_folders import Folder, anchored, is_zarr_array
 from ndbatch.storage import Piece
+from ndbatch.text import printable
 
 # One lock for all array-likes, since two of them can share a library that is not thread-safe, as
 # netCDF4's variables do. It is kept by process, because a fork may inherit one that is taken.
@@ -45,7 +50,13 @@ _thread = threading.local()
 _LEAST_CHUNK_BYTES = 2**12
 # Smaller chunk files are mostly Python's work, which threads cannot share.
 _THREADED_CHUNK_BYTES = 2**14
-_UNMASK = "For a netCDF4 file, use open_hdf5(path, key, unpack=True), which gives NaN for them."
+_UNMASK = "Have it give them a value, as numpy's .filled(value) does."
+# An error that comes from inside one of these is about a file, unless it is about the index.
+_READERS = {"h5py", "netCDF4", "numcodecs", "zarr"}
+_WRONG_INDEX = (LookupError, MemoryError, NotImplementedError, TypeError)
+_LIBRARIES = {*_READERS, "anndata", "dask", "h5netcdf", "ndbatch", "xarray"}
+_is_dask = is_from({"dask"}, {"Array"})
+is_xarray = is_from({"xarray"}, {"DataArray", "Variable"})
 
 
 class SparseRows(Exception):
@@ -69,14 +80,36 @@ def alone() -> Iterator[None]:
             _thread.inside = outer
 
 
-def answer(title: str, indexer: Any, key: Any) -> Any:
-    """Return `indexer[key]`, computed if it is dask's."""
+def answer(title: str, indexer: Any, key: Any, files: Sequence[File] = ()) -> Any:
+    """Return `indexer[key]`, computed if it is lazy, unless one of the `files` behind it is cut."""
     with alone():
+        for file in files:
+            file.check()
         try:
             values = indexer[key]
-            return values.compute() if package_of(type(values)) == "dask" else values
+            if is_xarray(values):  # Without its coordinates, which may be lazy too.
+                return getattr(values, "variable", values).compute()
+            return values.compute() if _is_dask(values) else values
         except StopIteration as error:  # It would look like the end of the epoch.
             raise RuntimeError(f"{title} raised StopIteration") from error
+        except Exception as error:
+            if package_of(type(indexer)) in _LIBRARIES and _is_damage(error):
+                raise OSError(
+                    f"Cannot read {title}: {printable(error)}. If its file is damaged, restore it, "
+                    "or leave those rows out with rows=."
+                ) from error
+            raise
+        finally:  # It explains a failed read too.
+            for file in files:
+                file.check()
+
+
+def chunks_of(array: Any) -> Any:
+    """Return an array-like's `chunks`, or None. zarr raises for those that differ in size."""
+    try:
+        return getattr(array, "chunks", None)
+    except NotImplementedError:
+        return None
 
 
 def open_array_like(title: str, array: Any, layout: str) -> Source:
@@ -86,7 +119,17 @@ def open_array_like(title: str, array: Any, layout: str) -> Source:
     source = _best_source(reader) if reader.declared else None
     if source is None and reader.follow_first_row():
         source = _best_source(reader)
+    reader.settled = True
     return source or _RowByRow(reader)
+
+
+def _is_damage(error: Exception) -> bool:
+    """A timeout, and any other error that the system names, keeps its type."""
+    named = isinstance(error, TimeoutError | ConnectionError) or getattr(error, "errno", None)
+    if named or isinstance(error, _WRONG_INDEX):
+        return False
+    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.partition(".")[0] in _READERS for module in modules)
 
 
 def _best_source(reader: _Reader) -> Source | None:
@@ -122,6 +165,12 @@ class _Reader:
     """Indexes the object, and checks its answers against what it declares."""
 
     def __init__(self, title: str, array: Any, layout: str) -> None:
+        #: The files that it reads from.
+        self.watched = files_behind(title, array)
+        if is_zarr_array(array) and (twin := anchored(array)) is not array:
+            array, self.watched = twin, files_behind(title, twin)
+        #: Whether its dtype has been learnt.
+        self.settled = False
         self.declared = hasattr(array, "shape") and hasattr(array, "dtype")
         shape = tuple(map(int, array.shape)) if hasattr(array, "shape") else (len(array),)
         self.title, self.array, self.axis = title, array, batch_axis(title, shape, layout)
@@ -129,6 +178,8 @@ class _Reader:
         self.files: ChunkFiles | None = None
         try:
             dtype = numpy_dtype(array.dtype if self.declared else object)
+            # h5py declares a member that is an array in the dtype, and not in the shape.
+            shape, dtype = (*shape, *dtype.shape), dtype.base
             # `str` names no length, and an array of it would cut each text to one character.
             self.spec = DenseSpec(rows_first(shape, self.axis), _whole(dtype, dtype.itemsize > 0))
         except TypeError as error:
@@ -140,12 +191,12 @@ class _Reader:
     def follow_first_row(self) -> bool:
         """Go by the first row if that is not as declared, and say whether it is not."""
         try:
-            row = self._index(0)
+            row, typed = self._index(0)
         except SparseRows:
             raise
         except Exception:  # The batch that needs the row will report it.
             return False
-        fits = self.declared and self._fits(row)
+        fits = self.declared and self._fits(row, typed)
         if fits and row.shape == self.spec.shape[1:]:
             return False
         dtype = self.spec.dtype if fits else _whole(row.dtype, False)
@@ -157,29 +208,38 @@ class _Reader:
     ) -> Array:
         """Return one row or many, or of those only a `box` on the other axes."""
         values = self.files.read(rows, box) if self.files and not isinstance(rows, int) else None
-        values = self._index(rows, box) if values is None else values
+        values, typed = self._index(rows, box) if values is None else (values, True)
         values = values if isinstance(rows, int) else np.moveaxis(values, self.axis, 0)
-        if values.shape != shape or not self._fits(values):
+        if values.shape != shape or not self._fits(values, typed):
             raise ValueError(
                 f"{self.title} gave shape {values.shape} and dtype {values.dtype}, but declares "
-                f"{shape} and {self.spec.dtype}, as its first row bears out. For a packed netCDF4 "
-                "variable, use open_hdf5(path, key, unpack=True). Otherwise make its `shape` and "
-                "`dtype` agree with its indexing."
+                f"{shape} and {self.spec.dtype}, as its first rows bear out. Have it give every "
+                "row one shape and dtype."
             )
         return values
 
-    def _index(self, rows: Rows | slice | int, box: tuple[slice, ...] = ()) -> Array:
+    def _index(self, rows: Rows | slice | int, box: tuple[slice, ...] = ()) -> tuple[Array, bool]:
+        """Return its answer, and whether that had a dtype of its own."""
         axis, listed = self.axis, isinstance(rows, np.ndarray)
         key = (*(box or [slice(None)] * axis)[:axis], rows, *box[axis:]) if axis or box else rows
         with alone():
             indexer = getattr(self.array, "oindex", self.array) if listed else self.array
-            if scipy.sparse.issparse(values := answer(self.title, indexer, key)):
+            if scipy.sparse.issparse(values := answer(self.title, indexer, key, self.watched)):
                 raise SparseRows(f"{self.title} gave sparse rows after dense ones")
-            return unmasked(self.title, values, _UNMASK)
+            for folder in self.watched if is_zarr_array(self.array) else ():
+                assert isinstance(folder, Folder)
+                sides = box or tuple(slice(0, length) for length in self.spec.shape[1:])
+                own = np.array([rows]) if isinstance(rows, int) else rows
+                folder.require_chunks((*sides[:axis], own, *sides[axis:]))
+            return unmasked(self.title, values, _UNMASK), hasattr(values, "dtype")
 
-    def _fits(self, values: Array) -> bool:
+    def _fits(self, values: Array, typed: bool) -> bool:
         if values.dtype == self.spec.dtype or self.spec.dtype.kind == "O":
             return True
+        # The first rows may be whole numbers by chance, so it is their dtype that counts.
+        probing = typed and not self.settled and is_number(values.dtype)
+        if probing and not np.can_cast(values.dtype, self.spec.dtype):
+            return False
         # Python numbers arrive as 64-bit types whatever was declared; they fit if nothing changes.
         with np.errstate(all="ignore"), suppress(TypeError, ValueError):
             cast = values.astype(self.spec.dtype)
@@ -197,7 +257,7 @@ class _ManyRows(Source):
 
     def __init__(self, reader: _Reader) -> None:
         array, spec, axis = reader.array, reader.spec, reader.axis
-        chunks = getattr(array, "chunks", None)
+        chunks = chunks_of(array)
         chunks = chunks if isinstance(chunks, tuple) else ()
         chunk = max(1, chunks[axis]) if chunks[axis:] and isinstance(chunks[axis], int) else None
         self._reader = reader
@@ -221,7 +281,7 @@ class _ManyRows(Source):
             scratch_bytes=3 * max(JOB_BYTES, step),
         )
         groups, pieces = RowGroups(chunk or 1, band), [Piece(spec, chunk, sides=self._sides)]
-        super().__init__(spec, hints, reads=(), groups=groups, pieces=pieces)
+        super().__init__(spec, hints, reads=reader.watched, groups=groups, pieces=pieces)
 
     def take(self, rows: Rows) -> Dense:
         values = self._reader.get(rows, (len(rows), *self.spec.shape[1:]))
@@ -299,7 +359,7 @@ class _RowByRow(Source):
 
     def __init__(self, reader: _Reader) -> None:
         hints = Hints("indexing, a row at a time", foreign=True, thread_bound=True, most_batches=1)
-        super().__init__(reader.spec, hints, reads=())
+        super().__init__(reader.spec, hints, reads=reader.watched)
         self._reader = reader
 
     def take(self, rows: Rows) -> Dense:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, index_dtype, pointers_for
 from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RaggedRows, RaggedSpec
+from ndbatch.sources.hdf5.handle import stamp
 from ndbatch.sources.hdf5.memory_map import map_bytes
 from ndbatch.sources.memory.csr import check_indices, check_pointers
 from ndbatch.sources.outline import Outline
@@ -43,19 +44,20 @@ class MappedFile:
         return np.ndarray(len(self._bytes) // max(1, dtype.itemsize), dtype, self._bytes)
 
     def is_current(self) -> bool:
-        """Say whether the path still leads to this file, at the size that was mapped."""
+        """Say whether the path still leads to this file, as it was when it was mapped."""
         now = os.stat(self._path)
-        return os.path.samestat(now, self._stat) and now.st_size == self._stat.st_size
+        return os.path.samestat(now, self._stat) and stamp(now) == stamp(self._stat)
 
     def check(self) -> None:
-        """Raise if it has been cut short, since its map would die of SIGBUS."""
+        """Raise if it has been written to. If it was cut short, its map would die of SIGBUS."""
         try:
             now = os.stat(self._path)
         except OSError:
             return  # A map outlives its file's name.
-        if now.st_size < self._stat.st_size and os.path.samestat(now, self._stat):
+        if stamp(now) != stamp(self._stat) and os.path.samestat(now, self._stat):
             raise OSError(
-                f"Cannot read {self._path!r}: it has been cut short. Call .cache() again."
+                f"Cannot read {self._path!r}: it has been cut short or written to. Call "
+                ".cache() again."
             )
 
     def close(self) -> None:

@@ -11,9 +11,11 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.arrays import unmasked
-from ndbatch.sources import hdf5, tables
+from ndbatch.sources import hdf5, labelled, tables, zarr_meanings
+from ndbatch.sources.array_like import is_xarray
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.libraries import is_from
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.memory import tensors
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.memory.csr import open_sparse
@@ -21,10 +23,14 @@ from ndbatch.sources.memory.lists import open_list
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.ragged import Ragged, open_ragged
 from ndbatch.sources.sparse_like import open_dense_or_sparse
+from ndbatch.sources.watched import files_mapped_by, watched
+from ndbatch.sources.zarr_folders import is_zarr_array
 from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group
 
 #: From an input's title, its value and the layout to its source.
 _Opener = Callable[[str, Any, str], Source]
+
+_is_h5py, _is_h5netcdf = is_from({"h5py"}), is_from({"h5netcdf"}, {"BaseVariable"})
 
 
 def is_scalar(value: object) -> bool:
@@ -50,12 +56,31 @@ def open_source(title: str, value: Any, layout: str) -> Source:
     )
 
 
+def meaning_of(title: str, value: Any, source: Source, axis: int, labels: bool = False) -> Meaning:
+    """Return what the numbers of `value` stand for, given its source, whose rows are on `axis`."""
+    dtype = source.spec.dtype
+    if hdf5.recognises(value):
+        return hdf5.meaning_of(title, value, axis, labels)
+    if _is_h5py(value):
+        return hdf5.meaning_in_wrapper(title, value, dtype)
+    if _is_h5netcdf(value):  # It applies no attribute.
+        return hdf5.meaning_of(title, value._h5ds, axis, labels)
+    if is_zarr_array(value) or is_zarr_group(value):
+        return zarr_meanings.meaning_of(title, value, axis, labels)
+    if labelled.is_netcdf4(value):
+        return labelled.meaning_in_netcdf4(value, axis, labels)
+    if is_xarray(value) and not labelled.is_pandas_in_xarray(value):
+        return labelled.meaning_in_xarray(value, dtype, axis, labels)
+    return source.meaning
+
+
 def _array(title: str, array: Any, layout: str) -> Source:
     missing = None
     if isinstance(array, np.ma.MaskedArray):
         missing = None if array.dtype.names or not np.any(array.mask) else np.ma.getmaskarray(array)
         array = unmasked(title, array) if missing is None else array.data
-    return ArraySource(array, batch_axis(title, array.shape, layout), missing)
+    source = ArraySource(array, batch_axis(title, array.shape, layout), missing)
+    return watched(source, files_mapped_by(title, array))
 
 
 def _via(convert: Callable[[str, Any], Any]) -> _Opener:
@@ -66,15 +91,9 @@ def _is(*classes: type) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, classes)
 
 
-def _is_pandas_in_xarray(value: Any) -> bool:
-    """A lazy AnnData's categorical and nullable columns are such."""
-    column = is_from({"xarray"}, {"DataArray"})(value) and value.ndim == 1
-    return column and is_from({"pandas"})(value.dtype)
-
-
 def _is_array_like(value: Any) -> bool:
     # Before h5py 3.12, its `astype`, `asstr` and `fields` give objects with a length only.
-    wrapper = is_from({"h5py"})(value) and not isinstance(value, Mapping)
+    wrapper = _is_h5py(value) and not isinstance(value, Mapping)
     needed = ("__len__",) if wrapper else ("shape", "dtype")
     return all(hasattr(value, name) for name in (*needed, "__getitem__"))
 
@@ -91,6 +110,7 @@ _RECOGNISERS: list[tuple[Callable[[Any], bool], _Opener]] = [
     (is_from({"mxnet"}, {"NDArray"}), _via(tensors.from_mxnet)),
     (scipy.sparse.issparse, open_sparse),
     (is_zarr_group, open_zarr_group),
-    (_is_pandas_in_xarray, _via(lambda _, column: column.compute().data)),
+    (labelled.is_pandas_in_xarray, _via(labelled.pandas_in)),
+    (labelled.is_netcdf4, labelled.open_netcdf4),
     (_is_array_like, open_dense_or_sparse),
 ]

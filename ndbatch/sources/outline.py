@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import scipy.sparse
 
 from ndbatch.arrays import DType
 from ndbatch.columns import CsrSpec, DenseSpec, RaggedSpec, RowSpec
-from ndbatch.sources.packing import Packing
+from ndbatch.sources.meaning import Meaning
 
 Kind = Literal["dense", "sparse", "ragged"]
 
@@ -21,28 +21,27 @@ class Outline:
     kind: Kind
     shape: tuple[int, ...]
     dtype: DType
-    categories: list[Any] | None = None
+    meaning: Meaning = field(default_factory=Meaning)
     #: Whether it may have missing values, beside NaN.
     nullable: bool = False
-    packing: Packing | None = None
     #: What ragged rows are padded with.
     pad_value: Any = 0
     #: scipy's class for sparse rows.
     sparse_class: Any = scipy.sparse.csr_matrix
 
     @classmethod
-    def of(cls, spec: RowSpec) -> Outline:
+    def of(cls, spec: RowSpec, meaning: Meaning) -> Outline:
         """Return the outline of an open source's rows."""
         if isinstance(spec, RaggedSpec):
             shape = (spec.shape[0], 0, *spec.shape[2:])
-            return cls("ragged", shape, spec.dtype, pad_value=spec.pad_value.item())
+            return cls("ragged", shape, spec.dtype, meaning, pad_value=spec.pad_value.item())
         if isinstance(spec, CsrSpec):
-            return cls("sparse", spec.shape, spec.dtype, sparse_class=spec.kind)
+            return cls("sparse", spec.shape, spec.dtype, meaning, sparse_class=spec.kind)
         assert isinstance(spec, DenseSpec)
-        return cls("dense", spec.shape, spec.dtype, spec.categories, spec.missing is not None)
+        return cls("dense", spec.shape, spec.dtype, meaning, spec.missing is not None)
 
     def __str__(self) -> str:
-        kind = self.kind if self.categories is None else "categorical"
+        kind = "categorical" if self.meaning.categories and self.kind == "dense" else self.kind
         return f"{kind} {self.shape[:1] if kind == 'ragged' else self.shape} {self.dtype}"
 
 

@@ -1,83 +1,259 @@
-"""Floats that are stored as smaller numbers, by the CF conventions that netCDF files follow."""
+"""Values that are stored as other numbers, by the CF conventions that netCDF files follow.
+
+A `Packing` is what a variable's attributes say. What `unpack=` makes of those is a `Rule`.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ndbatch.arrays import Array, DType
 
-_SCALING = {"scale_factor": 1, "add_offset": 0}
+SCALING = ("scale_factor", "add_offset")
 _MARKERS = ("_FillValue", "missing_value")
-ATTRIBUTES = (*_SCALING, *_MARKERS, "_Unsigned")
+_RANGES = ("valid_range", "valid_min", "valid_max")
+ATTRIBUTES = (*SCALING, *_MARKERS, "_Unsigned", *_RANGES)
+# How many numbers each attribute has, where that is fixed.
+_COUNTS = {**dict.fromkeys((*SCALING, *_RANGES), 1), "valid_range": 2}
+_DEFAULT_FILLS = {
+    "i1": -127,
+    "u1": 255,
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+
+#: Where the attributes were found, which says how far they are believed:
+#:
+#: - "netcdf": in a netCDF file. They mean what they do to netCDF4.
+#: - "xarray": in a zarr store that xarray wrote. They mean what they do to xarray.
+#: - "other": in any other file, where the same names may mean something else.
+#: - "masked": on integers that netCDF4 reads. Whatever it masks is a gap.
+#: - "stored": on an array whose library was told not to apply them.
+#: - "decoded": on an array whose library has applied them.
+Convention = Literal["netcdf", "xarray", "other", "masked", "stored", "decoded"]
+
+
+def default_fill(dtype: DType) -> Any:
+    """Return what netCDF gives for a value that was never written, if a variable names none."""
+    return _DEFAULT_FILLS.get(dtype.str[1:])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How the stored values of one variable become real ones."""
+
+    stored: DType
+    #: What the stored bits are read as. netCDF 3 had to store unsigned integers as signed ones.
+    numbers: DType
+    dtype: DType
+    #: Each is a numpy scalar, whose type sets the precision of its step.
+    scale: Any = None
+    offset: Any = None
+    #: The stored values that stand for a gap. NaN needs no entry.
+    markers: tuple[Any, ...] = ()
+    #: The stored values beyond which any other is a gap.
+    low: Any = None
+    high: Any = None
+
+    @classmethod
+    def keeping(cls, dtype: DType) -> Rule:
+        """Return the rule that changes nothing."""
+        return cls(dtype, dtype, dtype)
+
+    @property
+    def marks_gaps(self) -> bool:
+        """Whether any stored value stands for a gap."""
+        return bool(self.markers) or self.low is not None or self.high is not None
+
+    def apply(self, values: Array) -> tuple[Array, Array | None]:
+        """Return the real values, for which it may use up `values`, and any gaps in integers."""
+        values = values.astype(self.stored, copy=False)
+        numbers, gaps = values.view(self.numbers), None
+        tests = [(np.equal, marker) for marker in self.markers]
+        for test, stored in [*tests, (np.less, self.low), (np.greater, self.high)]:
+            if stored is not None:
+                found = test(numbers, np.array(stored, self.stored).view(self.numbers))
+                gaps = found if gaps is None else np.logical_or(gaps, found, out=gaps)
+        gaps = gaps if gaps is not None and gaps.any() else None
+        if self.dtype.kind != "f":
+            return numbers, gaps
+        first = self.dtype if self.scale is None else _floats(self.numbers, self.scale)
+        real = numbers.astype(first, copy=False)
+        if gaps is not None:  # Before the scale, which a marker may overflow.
+            np.copyto(real, np.nan, where=gaps)
+        if self.scale is not None:
+            real *= self.scale
+        real = real.astype(self.dtype, copy=False)
+        if self.offset is not None:
+            real += self.offset
+        return real, None
+
+
+class Unwritten(NamedTuple):
+    """The steps of a netCDF variable that were never written."""
+
+    #: Where each run of rows that has some starts and stops, in order.
+    edges: tuple[int, ...] = ()
+    #: What such a step is read as. In any other row that may be a value.
+    values: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
 class Packing:
-    """One variable's attributes. Two are equal if they unpack alike."""
+    """One variable's attributes. Two are equal if their stored numbers mean the same."""
 
-    #: The names of the attributes that it has.
-    names: tuple[str, ...]
-    stored: DType
-    unpacked: DType
-    scale: float = 1
-    offset: float = 0
-    #: The stored values that stand for a missing one. NaN needs no entry.
-    markers: tuple[Any, ...] = ()
-    #: Whether signed integers are stored for unsigned ones, as netCDF 3 had to.
-    unsigned: bool = False
+    convention: Convention = field(compare=False)
+    #: Each attribute that it has, with its value as text.
+    stated: Mapping[str, str] = field(compare=False)
+    #: The rule that applies all of them, and gives floats.
+    rule: Rule = field(compare=False)
+    #: What `rule` does, apart from its dtypes.
+    effect: tuple[Any, ...] = ()
     #: An attribute that cannot be applied, in words.
-    fault: str = ""
+    fault: str = field(default="", compare=False)
+    unwritten: Unwritten = field(default=Unwritten(), compare=False)
 
     @classmethod
-    def of(cls, attributes: Mapping[str, Any], stored: DType) -> Packing | None:
-        """Return the packing of a variable with these attributes, if they describe one."""
-        names = tuple(name for name in ATTRIBUTES if name in attributes)
-        if not names or stored.kind not in "iuf":
+    def of(
+        cls, attributes: Mapping[str, Any], stored: DType, convention: Convention
+    ) -> Packing | None:
+        """Return the packing of a variable with these attributes, if it has any."""
+        found = {name: np.ravel(attributes[name]) for name in ATTRIBUTES if name in attributes}
+        if stored.kind not in "iuf" or not (found or convention in ("netcdf", "masked")):
             return None
-        try:
-            found = {name: np.ravel(attributes[name]) for name in names if name != "_Unsigned"}
-            unsigned = stored.kind == "i" and "true" in str(attributes.get("_Unsigned")).lower()
-        except (OSError, TypeError) as error:  # The values can be read all the same.
-            return cls(names, stored, stored, fault=f"an attribute that cannot be read ({error})")
-        for name, values in found.items():
-            if values.dtype.kind not in "iuf" or (name in _SCALING and len(values) != 1):
-                return cls(names, stored, stored, fault=f"{name}={values.tolist()}")
-        scaling = {name: found[name] for name in _SCALING if name in found}
-        single = all(
-            np.can_cast(t, np.float32) for t in [stored, *(v.dtype for v in scaling.values())]
-        )
-        listed = [value for name in _MARKERS for value in found.get(name, np.empty(0)).tolist()]
-        if unsigned:  # A marker may be written either way.
-            top = 2 ** (8 * stored.itemsize)
-            listed = [value - top if top // 2 <= value < top else value for value in listed]
-        with np.errstate(all="ignore"):
-            held = [np.array(value).astype(stored).item() for value in listed]
-        # A marker for floats is often written with more digits than they have.
-        markers = {
-            h for h, v in zip(held, listed, strict=True) if h == (h if stored.kind == "f" else v)
-        }
-        scale, offset = (scaling.get(n, np.array(d)).item() for n, d in _SCALING.items())
-        floats = np.dtype(np.float32 if single else np.float64)
-        return cls(names, stored, floats, scale, offset, tuple(sorted(markers)), unsigned)
+        stated = {name: f"{', '.join(map(str, each[:4])):.60}" for name, each in found.items()}
+        signed = {"true": "u", "false": "i"}.get(_word(found.pop("_Unsigned", None)))
+        numbers = stored
+        if stored.kind in "iu" and (signed == "u" or (signed and convention == "xarray")):
+            numbers = np.dtype(f"{stored.str[0]}{signed}{stored.itemsize}")
+        for name, each in found.items():
+            sound = each.dtype.kind in "iuf" and len(each) == _COUNTS.get(name, len(each))
+            if not sound or (name in SCALING and not np.isfinite(each[0])):
+                fault = f"{name}={each[:4].tolist()!r:.80}"
+                return cls(convention, stated, Rule.keeping(stored), (fault,), fault)
+        rule = _rule(found, stored, numbers)
+        scale, offset = (None if n is None else n.item() for n in (rule.scale, rule.offset))
+        effect = scale, offset, rule.markers, rule.low, rule.high, numbers != stored
+        return cls(convention, stated, rule, effect if any(map(_is_set, effect)) else ())
+
+    def __str__(self) -> str:
+        if self.convention == "decoded":  # In a join, each piece has had values of its own.
+            return f"unpacked by {' and '.join(self.stated)}"
+        return "; ".join(f"{name}={text}" for name, text in self.stated.items())
 
     @property
-    def effect(self) -> tuple[Any, ...]:
-        """It is equal for two under which a stored number means the same."""
-        return self.scale, self.offset, self.markers, self.unsigned
+    def scaled(self) -> bool:
+        """Whether it has a scale or an offset."""
+        return any(name in self.stated for name in SCALING)
 
-    def unpack(self, values: Array) -> Array:
-        """Return the floats that stored values stand for."""
-        values = values.astype(self.stored, copy=False)
-        numbers = values.view(values.dtype.str.replace("i", "u")) if self.unsigned else values
-        floats = numbers.astype(self.unpacked)
-        for marker in self.markers:
-            floats[values == values.dtype.type(marker)] = np.nan
-        if self.scale != 1:
-            floats *= self.scale
-        if self.offset:
-            floats += self.offset
-        return floats
+    def decoded(self) -> Packing:
+        """Return the packing of the real values."""
+        return Packing("decoded", self.stated, self.rule)
+
+    def rules(self, title: str, rows: int, unpack: bool | None) -> list[tuple[int, Rule]] | None:
+        """Return the length and the rule of each run of rows, or None to leave the values."""
+        if self.convention == "decoded":
+            if unpack is False and self.scaled:
+                raise ValueError(
+                    f"unpack=False cannot be applied to {title}, which its library has unpacked. "
+                    "Turn that off: mask_and_scale=False in xarray, or "
+                    "set_auto_maskandscale(False) in netCDF4."
+                )
+            return None
+        ranges_alone = self.convention == "other" and set(self.stated) <= set(_RANGES)
+        if unpack is False or (not unpack and (ranges_alone or self.convention == "stored")):
+            return None
+        if self.fault:
+            raise ValueError(
+                f"{title} has {self.fault}, which cannot be applied. Pass unpack=False to "
+                "open_hdf5() or view() for the stored values."
+            )
+        rule, fill = self.rule, default_fill(self.rule.stored)
+        # netCDF4 takes every byte for a value.
+        filled = self.convention in ("netcdf", "masked") and "_FillValue" not in self.stated
+        every = _marked(rule, [fill] * (filled and fill is not None and rule.stored.itemsize > 1))
+        rule = every if unpack else self._by_default(title, every)
+        edges, gappy = (0, *self.unwritten.edges, rows), _marked(rule, self.unwritten.values)
+        return [
+            (stop - start, gappy if n % 2 else rule)
+            for n, (start, stop) in enumerate(itertools.pairwise(edges))
+            if stop > start or not n
+        ]
+
+    def _by_default(self, title: str, every: Rule) -> Rule:
+        """Return the rule for `unpack=None`, given the one that applies everything."""
+        if self.convention == "xarray":
+            every = replace(every, low=None, high=None)
+        if every.stored.kind == "f":
+            if every.scale is None and every.offset is None:
+                return replace(every, dtype=every.stored)
+            if self.convention == "other":
+                raise ValueError(
+                    f"{title} holds floats with {self}, outside a netCDF file, where that may mean "
+                    "something else. Pass open_hdf5() or view() unpack=True to apply it, or "
+                    "unpack=False for the stored values."
+                )
+        elif self.convention == "masked":
+            return replace(every, dtype=every.numbers)
+        elif not self.scaled:
+            return Rule(every.stored, every.numbers, every.numbers, markers=self.rule.markers)
+        return every
+
+
+def as_floats(dtype: DType) -> Rule:
+    """Return the rule of `unpack=True` for numbers that have no packing."""
+    return Rule(dtype, dtype, _floats(dtype))
+
+
+def _rule(found: Mapping[str, Array], stored: DType, numbers: DType) -> Rule:
+    scale, offset = (found[name][0] if name in found else None for name in SCALING)
+    dtype = _floats(numbers, *(each for each in (scale, offset) if each is not None))
+    listed = [value for name in _MARKERS for value in found.get(name, np.empty(0)).tolist()]
+    if numbers != stored:  # A marker may be written with either sign.
+        limits = np.iinfo(numbers)
+        fitting = [v for v in listed if limits.min <= v <= limits.max and v == int(v)]
+        listed += np.array(fitting, numbers).view(stored).tolist()
+    # A marker for floats is often written with more digits than they have.
+    markers = {_held(value, stored, rounds=stored.kind == "f") for value in listed} - {None}
+    # As netCDF4 does, ignore a range that the stored type cannot hold. It is of the real values.
+    ends = [_held(value, stored) for value in found.get("valid_range", np.empty(0)).tolist()]
+    if not ends or None in ends:
+        ends = [_held(found[n].item(), stored) if n in found else None for n in _RANGES[1:]]
+    scale, offset = None if scale == 1 else scale, None if offset == 0 else offset
+    return Rule(stored, numbers, dtype, scale, offset, tuple(sorted(markers)), *ends)
+
+
+def _held(value: Any, stored: DType, rounds: bool = False) -> Any:
+    """Return `value` as one of `stored`, or None if that has no such number."""
+    with np.errstate(all="ignore"):
+        held = np.array(value).astype(stored).item()
+    return held if held == value or (rounds and np.isfinite(held)) else None
+
+
+def _marked(rule: Rule, markers: Any) -> Rule:
+    return replace(rule, markers=tuple(dict.fromkeys([*rule.markers, *markers])))
+
+
+def _floats(numbers: DType, *factors: Any) -> DType:
+    """Return float32 if that holds these types, and otherwise wider floats."""
+    return np.result_type(np.float32, numbers, *(factor.dtype for factor in factors))
+
+
+def _word(values: Array | None) -> str:
+    word = values.tolist()[0] if values is not None and len(values) else ""
+    return (word.decode(errors="replace") if isinstance(word, bytes) else str(word)).lower()
+
+
+def _is_set(part: Any) -> bool:
+    return part is not None and part is not False and part != ()

@@ -13,6 +13,7 @@ import numpy as np
 from ndbatch.allocation import stretches
 from ndbatch.arrays import Array, RowList, Rows, picked, ranges, spelled_out
 from ndbatch.columns import Column, RowSpec, dense_array
+from ndbatch.sources.meaning import Meaning
 from ndbatch.storage import Piece
 
 #: About how much a source with row groups is asked to decode at once. It bounds a job's time and
@@ -134,6 +135,10 @@ class Source(ABC):
     `reads` lists the files or the other sources that its rows come from. `check` and `close` reach
     all of those by themselves, so that a wrapper has nothing to forward.
     """
+
+    #: What its opener found the numbers to stand for. Ask `sources.meaning_of`, which also knows
+    #: the formats that keep this apart from their values.
+    meaning = Meaning()
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""`Ragged`, and its source. Users' pickles name this module."""
+"""`Ragged`, and its source."""
 
 from __future__ import annotations
 

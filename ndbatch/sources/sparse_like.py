@@ -10,7 +10,8 @@ import scipy.sparse
 from ndbatch.allocation import stretches
 from ndbatch.arrays import Rows, native, pointers_for
 from ndbatch.columns import Csr, CsrSpec
-from ndbatch.sources.array_like import SparseRows, answer, open_array_like
+from ndbatch.sources.array_like import SparseRows, answer, chunks_of, open_array_like
+from ndbatch.sources.behind import files_behind
 from ndbatch.sources.memory.csr import check_form, check_indices
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
 
@@ -33,8 +34,8 @@ class _SparseLike(Source):
 
     def __init__(self, title: str, array: Any, layout: str) -> None:
         check_form(title, shape := tuple(map(int, array.shape)), layout)
-        self._title, self._array = title, array
-        chunks = (getattr(array, "chunks", None) or [None])[0]
+        self._title, self._array, self._watched = title, array, files_behind(title, array)
+        chunks = (chunks_of(array) or [None])[0]
         if isinstance(chunks, tuple):  # dask lists each chunk's rows.
             edges = np.unique(pointers_for(np.array(chunks)))
         else:
@@ -53,7 +54,7 @@ class _SparseLike(Source):
             scratch_bytes=3 * max(JOB_BYTES, size),
         )
         groups = RowGroups.at(edges, size) if chunks else RowGroups(1)
-        super().__init__(spec, hints, reads=(), groups=groups)
+        super().__init__(spec, hints, reads=self._watched, groups=groups)
 
     def take(self, rows: Rows) -> Csr:
         matrix, pointers = self._matrix(rows), pointers_for(self.spec.lengths(rows))
@@ -66,6 +67,8 @@ class _SparseLike(Source):
         return self.spec.column(matrix.data[: pointers[-1]].copy(), indices.copy(), pointers)
 
     def _matrix(self, rows: Rows | slice) -> Any:
-        matrix = scipy.sparse.csr_matrix(answer(self._title, self._array, rows), copy=True)
+        matrix = scipy.sparse.csr_matrix(
+            answer(self._title, self._array, rows, self._watched), copy=True
+        )
         matrix.sum_duplicates()
         return matrix

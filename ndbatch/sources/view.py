@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column, Dense, DenseSpec, RowSpec, dense_array
 from ndbatch.lazy import cached_property
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.protocol import Crop, Source
 from ndbatch.storage import Piece
 
@@ -69,11 +70,12 @@ class SourceView:
     description: str = ""
     #: Its places among those of a dense source with `groups`, if other views need others.
     crop: Crop | None = None
+    meaning: Meaning = field(default_factory=Meaning)
 
     @classmethod
-    def plain(cls, source: Source) -> SourceView:
+    def plain(cls, source: Source, meaning: Meaning | None = None) -> SourceView:
         """Return the view of a source as it is stored."""
-        return cls(source, source.spec, source.pieces)
+        return cls(source, source.spec, source.pieces, meaning=meaning or source.meaning)
 
     @cached_property
     def _dense(self) -> bool:

@@ -2,7 +2,7 @@
 
 zarr runs several coroutines for a chunk, which takes ten times as long as to decode a small one.
 Only the plain layouts are read here. Whatever is not as expected, such as a chunk that is missing
-or damaged, is left to zarr, so that the values and the errors are zarr's own.
+or damaged, is left to zarr, so that the values and the verdict are zarr's own.
 """
 
 from __future__ import annotations

@@ -37,6 +37,8 @@ class Field:
     width: int | None = None
     #: Whether its value is an h5py object, or a view of one.
     in_open_file: bool = False
+    #: Whether `dtype` is the backend's choice and not the user's, and so must round no integer.
+    cast_by_default: bool = False
 
     @property
     def title(self) -> str:
@@ -150,9 +152,11 @@ def with_dtypes(fields: list[Field], argument: str, dtype: Any, adapter: Adapter
             )
     result = []
     for field in fields:
-        value = wanted.get(field.name)
-        if (value := adapter.default_dtype(field.value) if value is None else value) is not None:
-            field = replace(field, dtype=parse_dtype(argument, value, field.title, field.dtype))
+        by_default = wanted.get(field.name) is None
+        value = adapter.default_dtype(field.value) if by_default else wanted[field.name]
+        if value is not None:
+            target = parse_dtype(argument, value, field.title, field.dtype)
+            field = replace(field, dtype=target, cast_by_default=by_default)
         if field.sparse and not scipy_holds(field.dtype):
             raise TypeError(
                 f"{field.title} is sparse, and scipy cannot hold {field.dtype}. "

@@ -16,7 +16,7 @@ from ndbatch.adapters import NARROWED, Adapter, Form
 from ndbatch.allocation import Recycler
 from ndbatch.arrays import Array, DType, Rows, Values
 from ndbatch.batch import Block, DataBatch, DataDesc, Schema, assemble
-from ndbatch.casting import cast, same_dtype
+from ndbatch.casting import cast, cast_keeping_integers, same_dtype
 from ndbatch.columns import Column, CsrSpec, Cut, RaggedSpec
 from ndbatch.plan import Epoch, Plan
 from ndbatch.sources import batch_axis
@@ -269,6 +269,8 @@ def _conversion(field: Field, delivered: DType) -> Callable[[Array], Array] | No
     held = field.spec.working_dtype if isinstance(field.spec, CsrSpec) else field.spec.dtype
     if same_dtype(held, field.dtype) and same_dtype(field.dtype, delivered):
         return None
+    if field.cast_by_default:
+        return partial(cast_keeping_integers, field.title, target=delivered)
     return partial(_cast_twice, field.title, field.dtype, delivered)
 
 

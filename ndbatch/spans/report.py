@@ -10,6 +10,7 @@ from ndbatch.plan import Epoch, Plan
 from ndbatch.spans.budget import Budget
 from ndbatch.spans.fetchers import Cost
 from ndbatch.spans.fields import Field
+from ndbatch.text import printable
 
 # A random order cannot help decoding again, so it warns only when that is extreme. Any other
 # order is expected to decode once.
@@ -69,7 +70,7 @@ def reports(fields: list[Field], epoch: Epoch, budget: Budget) -> list[FieldRepo
 
 
 def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:
-    """Say how the rows are ordered, and how each field is read."""
+    """Say how the rows are ordered, how each field is read, and what its numbers mean."""
     plan, found = epoch.plan, reports(fields, epoch, budget)
     order = f"shuffled with seed {plan.seed}" if plan.shuffle else "in order"
     if plan.weights:
@@ -87,7 +88,11 @@ def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:
     own = [report.costs for report in found if not report.shares]
     if memory := max(sum(costs[pace].memory_bytes for costs in own) for pace in (0, 1)):
         summary += f", buffers of {memory / 1e6:,.1f} MB"
-    return "\n".join([summary, *(f"{r.title} {r.form}: {r.reading}" for r in found)])
+    lines = (
+        printable("; ".join([f"{each.title} {each.form}: {each.reading}", *f.view.meaning.lines()]))
+        for f, each in zip(fields, found, strict=True)
+    )
+    return "\n".join([summary, *lines])
 
 
 def advice(fields: list[Field], plan: Plan, leader: Field | None, budget: Budget) -> Iterator[str]:

@@ -9,60 +9,72 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndbatch.arrays import RowList, compact
+from ndbatch.sources.meaning import Columns
 
 JOINS = ("inner", "outer", "position")
 
-#: A name, and which occurrence of it this is.
+#: A name or an id, and which occurrence of it this is.
 _Key = tuple[Any, int]
 
 
 class Alignment(NamedTuple):
     """The joined columns."""
 
-    columns: list[Any] | None
+    columns: Columns | None
     #: For each piece, its own place for each joined column, or -1. `None` is joining by position.
     places: list[RowList] | None = None
-    warning: str = ""
 
 
 def align(
-    titles: Sequence[str], names: Sequence[list[Any] | None], join: str | None, sparse: bool
+    titles: Sequence[str], columns: Sequence[Columns | None], join: str | None, sparse: bool
 ) -> Alignment:
-    """Return how pieces with these `names` for their columns are joined, or raise."""
-    first, named = names[0], [each for each in names if each is not None]
-    if named and len(named) < len(names) and join in ("inner", "outer"):
-        raise ValueError(
-            f"join={join!r} goes by the names of columns, and {titles[names.index(None)]} has "
-            "none. Choose the same columns of each yourself, and leave join out."
-        )
-    if not named or join == "position" or all(each == named[0] for each in named):
-        return Alignment(first)
-    if first is None or len(named) < len(names):
-        raise ValueError(
-            f"{titles[names.index(None)]} has no names for its columns, and the other pieces "
-            "disagree on theirs. concat() those by name first, and then this one to them in the "
-            "order of their .columns, or pass join='position' to ignore the names."
-        )
+    """Return how pieces with these `columns` are joined, or raise."""
     # Equal lists are often one object, and there may be thousands.
-    places_in = {id(each): _places(each) for each in {id(each): each for each in named}.values()}
-    distinct, keys = list(places_in.values()), list(places_in[id(first)])
-    if any(each.keys() != distinct[0].keys() for each in distinct):
-        other = next(n for n, each in enumerate(named) if places_in[id(each)].keys() != set(keys))
-        differ = _difference(titles[0], distinct[0], titles[other], places_in[id(named[other])])
-        if join is None:
-            return _by_position(first, distinct, differ)
-        keys = _joined_keys(distinct, join, sparse, differ)
+    first, distinct = columns[0], {id(each): each for each in columns if each}
+    every = all(columns)
+    if join == "position" or (every and all(each == first for each in distinct.values())):
+        return Alignment(first)
+    by_id = all(each.ids for each in distinct.values())
+    places_in = {
+        n: _places(each.ids or () if by_id else each.names) for n, each in distinct.items()
+    }
+    keys = list(places_in.get(id(first), ()))
+    if not every or any(own.keys() != places_in[id(first)].keys() for own in places_in.values()):
+        nameless = [each is None or each.default for each in columns]
+        if all(nameless):
+            return Alignment(None)
+        if any(nameless):
+            raise ValueError(
+                f"{titles[nameless.index(False)]} has names for its columns, and "
+                f"{titles[nameless.index(True)]} has none. If they are the same columns in the "
+                "same order, pass join='position'."
+            )
+        own = places_in[id(first)]
+        other = next(
+            n for n, each in enumerate(columns) if places_in[id(each)].keys() != own.keys()
+        )
+        differ = _difference(titles[0], own, titles[other], places_in[id(columns[other])])
+        keys = _joined_keys(list(places_in.values()), join, sparse, differ)
+    name_of = {
+        key: distinct[n].names[place]
+        for n in reversed(distinct)
+        for key, place in places_in[n].items()
+    }
+    ids = tuple(key for key, _ in keys) if by_id else None
+    joined = Columns(tuple(name_of[key] for key in keys), ids, bool(first and first.default))
     found = {n: np.array([own.get(key, -1) for key in keys]) for n, own in places_in.items()}
     places = {n: each if (each < 0).any() else compact(each) for n, each in found.items()}
-    return Alignment([name for name, _ in keys], [places[id(each)] for each in named])
+    return Alignment(joined, [places[id(each)] for each in columns])
 
 
-def _places(names: list[Any]) -> dict[_Key, int]:
+def _places(names: Sequence[Any]) -> dict[_Key, int]:
     seen: Counter[Any] = Counter()
     places = {}
     for place, name in enumerate(names):
-        places[name, seen[name]] = place
-        seen[name] += 1
+        # One file may have its coordinates as float32, and another as float64.
+        key = float(np.float32(name)) if isinstance(name, float) else name
+        places[key, seen[key]] = place
+        seen[key] += 1
     return places
 
 
@@ -74,18 +86,14 @@ def _difference(title: str, own: dict[_Key, int], other_title: str, other: dict[
     )
 
 
-def _by_position(first: list[Any], pieces: list[dict[_Key, int]], differ: str) -> Alignment:
-    known: dict[_Key, int] = {}
-    in_place = all(known.setdefault(key, at) == at for each in pieces for key, at in each.items())
-    remedy = "Pass join='inner' for the shared columns, join='outer' for all (if sparse), or"
-    if not in_place or any(len(each) != len(first) for each in pieces):
-        raise ValueError(f"{differ} {remedy} for equal widths join='position' to ignore the names.")
-    return Alignment(
-        first, None, f"{differ} They are joined by position. {remedy} join='position'."
-    )
-
-
-def _joined_keys(pieces: list[dict[_Key, int]], join: str, sparse: bool, differ: str) -> list[_Key]:
+def _joined_keys(
+    pieces: list[dict[_Key, int]], join: str | None, sparse: bool, differ: str
+) -> list[_Key]:
+    if join is None:
+        raise ValueError(
+            f"{differ} Pass join='inner' for the shared columns, join='outer' for all (if sparse), "
+            "or for equal widths join='position' to ignore the names."
+        )
     if join == "outer" and not sparse:
         raise ValueError(
             f"{differ} join='outer' would make up zeros, so it is for sparse matrices only. "

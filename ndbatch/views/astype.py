@@ -9,7 +9,8 @@ import numpy as np
 
 from ndbatch.arrays import DType, is_number, numpy_dtype
 from ndbatch.casting import cast, filler, same_dtype
-from ndbatch.views.recipe import Block, Recipe, Step
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.step import Block, Step
 
 
 def as_type(recipe: Recipe, value: Any) -> Recipe:

@@ -14,6 +14,7 @@ from ndbatch.lazy import cached_property
 from ndbatch.limits import require_memory
 from ndbatch.sources import Source
 from ndbatch.sources.join import join as join_sources
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin
 from ndbatch.views.derived import Derived
 from ndbatch.views.join import Join
@@ -21,6 +22,7 @@ from ndbatch.views.recipe import Recipe
 from ndbatch.views.row_maps import Episodes, SingleRows, Windows
 from ndbatch.views.select import by_name
 from ndbatch.views.stored import Stored, Wanted
+from ndbatch.views.unpack import Part
 from ndbatch.views.windows import Pad
 
 # Up to this many inputs hold their files open, and may be gathered from without a buffer.
@@ -29,10 +31,10 @@ _FEW_INPUTS = 16
 _LISTED_ROWS = 2**24
 
 
-def concatenated(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, list[str]]:
-    """Return the recipe for these end to end, and any warnings about it."""
+def concatenated(recipes: Sequence[Recipe], join: str | None) -> Recipe:
+    """Return the recipe for these end to end."""
     if _one_source(recipes):
-        return _rows_of_one(recipes), []
+        return _rows_of_one(recipes)
     if _windowed_alike(recipes):
         return _windows_of_joined(recipes, join)
     recipes = _shared_columns(recipes) if join == "inner" else recipes
@@ -47,7 +49,7 @@ def concatenated(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, l
         )
         rows = _end_to_end(list(order), starts[:-1])
         recipe = recipe.then("[<as in the inputs>]", rows, rows=SingleRows(rows))
-    return recipe, [*stored.join.warnings, *stored.join.packing_warnings()]
+    return recipe
 
 
 def _segments(recipes: Sequence[Recipe]) -> Rows:
@@ -77,7 +79,8 @@ def _rows_of_one(recipes: Sequence[Recipe]) -> Recipe:
     """Return them as one choice of its rows, so that its files are opened once."""
     rows = _end_to_end([recipe.rows.chosen for recipe in recipes], [0] * len(recipes))
     text = f" and {len(recipes) - 1} more choices of its rows"
-    return recipes[0].then(text, rows, rows=SingleRows(compact(rows)), segments=_segments(recipes))
+    segments = _segments(recipes)
+    return recipes[0].then(text, rows, segments, rows=SingleRows(compact(rows)), segments=segments)
 
 
 def _windowed_alike(recipes: Sequence[Recipe]) -> bool:
@@ -100,7 +103,7 @@ def _windowed_alike(recipes: Sequence[Recipe]) -> bool:
     return len(forms) == 1
 
 
-def _windows_of_joined(recipes: Sequence[Recipe], join: str | None) -> tuple[Recipe, list[str]]:
+def _windows_of_joined(recipes: Sequence[Recipe], join: str | None) -> Recipe:
     """Join first and window afterwards, so that the buffer holds rows and not windows."""
     each = [recipe.windows for recipe in recipes if recipe.windows]
     pad = next((step for step in recipes[0].steps if isinstance(step, Pad)), None)
@@ -113,14 +116,15 @@ def _windows_of_joined(recipes: Sequence[Recipe], join: str | None) -> tuple[Rec
         )
         for r, w in zip(recipes, each, strict=True)
     ]
-    joined, cautions = concatenated(unwindowed, join)
+    joined = concatenated(unwindowed, join)
     lengths, first = np.concatenate([w.episodes.lengths for w in each]), each[0]
     episodes = Episodes.of_rows(joined.stored.outline.shape[0], joined.rows.chosen, lengths)
     windows = replace(
         Windows.over(episodes, first.size, first.stride, first.pad), offsets=first.offsets
     )
     text = f".windows({first.size}, <as in the inputs>)"
-    return joined.then(text, step=pad, rows=windows, segments=_segments(recipes)), cautions
+    details = lengths, first.stride, first.pad, first.offsets, pad and pad.value.tolist()
+    return joined.then(text, *details, step=pad, rows=windows, segments=_segments(recipes))
 
 
 def _tables(recipes: Sequence[Recipe]) -> bool:
@@ -145,21 +149,28 @@ def _shared_columns(recipes: Sequence[Recipe]) -> Sequence[Recipe]:
 
 class _Concat(Stored):
     def __init__(self, recipes: Sequence[Recipe], how: str | None) -> None:
-        self._inputs, self._how = list(map(Derived, recipes)), how
+        self._recipes, self._how = recipes, how
+        self._inputs = [Derived(_packed(recipe)) for recipe in recipes]
         self.tabular = _tables(recipes)
         self.transposed = any(recipe.stored.transposed for recipe in recipes)
         self.in_open_file = any(each.in_open_file for each in self._inputs)
         segments = [len(recipe.rows) for recipe in recipes]
-        super().__init__(f"concat of {len(recipes)} inputs", self.join.outline, segments)
+        super().__init__(
+            f"concat of {len(recipes)} inputs", self.join.outline, segments, self.join.unpack
+        )
 
     @cached_property
     def join(self) -> Join:
-        pieces = [(f"input {n} ({each.name})", each.outline) for n, each in enumerate(self._inputs)]
-        return Join.of(pieces, [each.columns for each in self._inputs], self._how)
+        pieces = []
+        for place, (recipe, each) in enumerate(zip(self._recipes, self._inputs, strict=True)):
+            unpack = None if each.recipe is recipe else recipe.stored.unpack
+            outline = replace(each.outline, meaning=each.meaning)
+            runs = unpack.runs_in(recipe.rows) if unpack else None
+            pieces.append(Part(f"input {place} ({each.name})", outline, runs))
+        return Join.of(pieces, self._how)
 
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        return self.join.columns
+    def _labelled(self) -> Meaning:
+        return self.join.outline.meaning
 
     def open(self, title: str, wanted: Wanted) -> Source:
         sources = []
@@ -174,11 +185,22 @@ class _Concat(Stored):
         return Origin([*names, self._how], None if None in files else [f for e in files for f in e])
 
     def of_columns(self, names: str | list[str]) -> Stored:
-        joined, wanted = self.columns or [], [names] if isinstance(names, str) else names
-        recipes = []
-        for place, each in enumerate(self._inputs):
+        joined = self.meaning.columns.names if self.meaning.columns else ()
+        wanted, recipes = [names] if isinstance(names, str) else names, []
+        for place, recipe in enumerate(self._recipes):
             # A table that was joined by position may have other names.
             places = range(len(joined)) if self.join.places is None else self.join.places[place]
-            own = [(each.columns or [])[places[joined.index(name)]] for name in wanted]
-            recipes.append(by_name(each.recipe, own[0] if isinstance(names, str) else own))
+            own = [(recipe.columns or [])[places[joined.index(name)]] for name in wanted]
+            recipes.append(by_name(recipe, own[0] if isinstance(names, str) else own))
         return _Concat(recipes, "position")
+
+
+def _packed(recipe: Recipe) -> Recipe:
+    """Return it with its stored values, if those can be unpacked after the join.
+
+    Then the buffer holds the smaller numbers, and a gap in integers reaches any later step.
+    """
+    if not recipe.steps or not recipe.only_unpacks or recipe.windows:
+        return recipe
+    stored = recipe.stored.outline
+    return replace(recipe, steps=(), dtype=stored.dtype, nullable=stored.nullable)

@@ -19,15 +19,18 @@ import numpy as np
 
 from ndbatch.arrays import Array, index_dtype
 from ndbatch.columns import Column, Csr, DenseSpec, RaggedRows, dense_array
-from ndbatch.lazy import cached_property
 from ndbatch.sources import Source
+from ndbatch.sources.hdf5.handle import stamp
 from ndbatch.sources.mapped_file import MappedArray, MappedFile, MappedMatrix, MappedRagged
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.recipe import Recipe
 from ndbatch.views.stored import Stored, Wanted, narrowed
 from ndbatch.workers import Call, Crew
 
-_FORMAT = 1
+_FORMAT = 2
+# File systems keep times in steps, of up to 2 seconds. A write must not fall in the build's own.
+_BACKDATED_NS = 4 * 10**9
 _FLUSHED_BLOCKS = 16
 _MANIFEST, _UNFINISHED = "manifest.json", "manifest.tmp"
 _ARRAYS = {
@@ -46,7 +49,7 @@ class CopyFolder:
     outline: Outline
 
     def is_whole(self) -> bool:
-        """Say whether the copy is there, fresh, of this format and not cut short."""
+        """Say whether the copy is there, fresh, of this format, and as it was written."""
         with suppress(OSError, ValueError, RecursionError):
             return bool(json.loads((self.path / _MANIFEST).read_bytes()) == self._manifest())
         return False
@@ -72,6 +75,8 @@ class CopyFolder:
                 self._append(files, columns)
                 for file in files:
                     _flush(file)
+            for path in (self.path / name for name in names):
+                os.utime(path, ns=(path.stat().st_mtime_ns - _BACKDATED_NS,) * 2)
             with (self.path / _UNFINISHED).open("xb") as manifest:
                 manifest.write(json.dumps(self._manifest()).encode())
                 _flush(manifest)
@@ -84,7 +89,7 @@ class CopyFolder:
         """Return the copy's rows."""
         outline = self.outline
         gone = OSError(
-            f"Cannot read {title}: its copy in {str(self.path)!r} has been removed, cut short or "
+            f"Cannot read {title}: its copy in {str(self.path)!r} has been removed, written to or "
             "replaced. Call .cache() again."
         )
         if not self.is_whole():
@@ -94,9 +99,7 @@ class CopyFolder:
         if not (self.is_whole() and all(file.is_current() for file in files)):
             raise gone
         if outline.kind == "dense":
-            return MappedArray(
-                files[0], DenseSpec(outline.shape, outline.dtype, outline.categories)
-            )
+            return MappedArray(files[0], DenseSpec(outline.shape, outline.dtype))
         lengths = files.pop().array(np.dtype(np.int64))
         if outline.kind == "ragged":
             return MappedRagged(files[0], lengths, outline)
@@ -115,8 +118,8 @@ class CopyFolder:
                 flush.result()
 
     def _manifest(self) -> dict[str, Any]:
-        sizes = {name: (self.path / name).stat().st_size for name in _ARRAYS[self.outline.kind]}
-        return {"format": _FORMAT, "state": self.state, "bytes": sizes}
+        stamps = {name: [*stamp((self.path / name).stat())] for name in _ARRAYS[self.outline.kind]}
+        return {"format": _FORMAT, "state": self.state, "files": stamps}
 
     def _arrays(self, column: Column) -> list[Array]:
         if isinstance(column, Csr):
@@ -138,11 +141,10 @@ class Copy(Stored):
 
     def __init__(self, name: str, folder: CopyFolder, source: Recipe) -> None:
         super().__init__(name, replace(folder.outline, nullable=False))
-        self._folder, self._columns = folder, source.columns
+        self._folder, self._meaning = folder, source.meaning(labels=True)
 
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        return self._columns
+    def _labelled(self) -> Meaning:
+        return self._meaning
 
     def open(self, title: str, wanted: Wanted) -> Source:
         return narrowed(title, self._folder.open(title, wanted.held_open), wanted)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ndbatch.arrays import Rows, is_all, ranges
 from ndbatch.columns import Column, DenseSpec
-from ndbatch.lazy import cached_property
 from ndbatch.sources import JOB_BYTES, RowGroups, Source, SourceView
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin
 from ndbatch.spans.fetchers import take_now
 from ndbatch.views.finish import Finish
@@ -28,9 +27,8 @@ class Derived(Stored):
         super().__init__(recipe.name, recipe.outline)
         self.recipe, self.in_open_file = recipe, recipe.stored.in_open_file
 
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        return self.recipe.columns
+    def _labelled(self) -> Meaning:
+        return self.recipe.meaning(labels=True)
 
     def origin(self) -> Origin:
         name, files = self.recipe.stored.origin()
@@ -38,13 +36,13 @@ class Derived(Stored):
 
     def open(self, title: str, wanted: Wanted) -> Source:
         recipe, axes = self.recipe, list(wanted.axes)
-        if recipe.bare:
+        if recipe.bare and not recipe.steps:
             return recipe.stored.open(title, wanted)
         if recipe.kind == "dense":  # Then the recipe itself reads no more than is wanted.
             for axis, places in enumerate(wanted.axes):
                 if not is_all(places, recipe.shape[1 + axis]):
                     recipe, axes[axis] = on_axis(recipe, 1 + axis, places), range(len(places))
-        (view,) = open_recipes([(title, recipe)], wanted.held_open)
+        (view,) = open_recipes([(title, recipe)], wanted.held_open, inner=True)
         source = _ViewSource(view, recipe) if view.row_map or view.finish else view.source
         return narrowed(title, source, replace(wanted, axes=tuple(axes)))
 

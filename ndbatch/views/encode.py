@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Array
+from ndbatch.sources.meaning import Categories
 from ndbatch.views.fillna import gaps
 from ndbatch.views.read import scan
-from ndbatch.views.recipe import Block, Recipe, Step, abridged
+from ndbatch.views.recipe import Recipe, abridged
+from ndbatch.views.step import Block, Step
 
 _CODES = np.dtype(np.int64)
 
@@ -27,16 +29,20 @@ def encoded(recipe: Recipe, categories: Any) -> Recipe:
         )
     names = _sorted_values(recipe) if categories is None else _listed(categories)
     text = ".encode()" if categories is None else f".encode({abridged(names)})"
-    code_of = {name: code for code, name in enumerate(names)}
-    if recipe.dtype.kind == "f" and recipe.categories is None:  # As float32, 0.1 is not 0.1.
+    code_of = {name: code for code, name in enumerate(names) if name is not None}
+    own = recipe.categories
+    if own and own.numbered and not any(isinstance(name, str) for name in names):
+        own = None  # The list is of an enum's numbers.
+    if recipe.dtype.kind == "f" and own is None:  # As float32, 0.1 is not 0.1.
         with np.errstate(over="ignore"):
             floats = {
                 float(recipe.dtype.type(n)): c for n, c in code_of.items() if isinstance(n, float)
             }
         code_of = floats | code_of
-    step = _Encode(recipe.categories, code_of)
+    step = _Encode(own.name_of() if own else None, code_of)
     details = None if categories is None else names
-    return recipe.then(text, details, step=step, dtype=_CODES, categories=names, nullable=False)
+    listed = Categories(names)
+    return recipe.then(text, details, step=step, dtype=_CODES, categories=listed, nullable=False)
 
 
 def _listed(categories: Any) -> list[Any]:
@@ -49,14 +55,15 @@ def _listed(categories: Any) -> list[Any]:
         )
     names = [name.item() if isinstance(name, np.generic) else name for name in categories]
     for name, times in Counter(names).items():
-        if times > 1:
+        if times > 1 and name is not None:  # An enum has None at each unused code.
             raise ValueError(f"categories has {name!r} {times} times. List each value once.")
     return names
 
 
 def _sorted_values(recipe: Recipe) -> list[Any]:
-    step = _Collect(recipe.categories)
-    deque(scan(recipe.ascending()[0].then("", step=step, dtype=_CODES, nullable=False)), 0)
+    step = _Collect(recipe.categories.name_of() if recipe.categories else None)
+    collecting = {"dtype": _CODES, "categories": None, "nullable": False}
+    deque(scan(recipe.ascending()[0].then("", step=step, **collecting)), 0)
     try:
         return sorted(step.found)
     except TypeError as error:
@@ -68,21 +75,34 @@ def _sorted_values(recipe: Recipe) -> list[Any]:
 @dataclass(frozen=True, eq=False)
 class _Coding(Step):
     #: What the values stand for, if they are codes already.
-    categories: list[Any] | None
+    name_of: dict[int, Any] | None
 
     def apply(self, block: Block) -> None:
-        present = ~gaps(block) if self.categories is None else block.values >= 0
+        present = ~gaps(block)
+        if self.name_of is not None and -1 not in self.name_of:
+            present &= block.values != -1
         values = block.values[present]
-        if values.dtype.kind in "OT":  # They may be of types that cannot be sorted together.
+        if (
+            values.dtype.kind in "OT" and self.name_of is None
+        ):  # They may be of types that cannot be sorted together.
             found = self.codes(block.title, values.tolist())
         else:
             distinct, places = np.unique(values, return_inverse=True)
             names = distinct.tolist()
-            if self.categories is not None:
-                names = [self.categories[int(code)] for code in names]
+            if self.name_of is not None:
+                names = [self._name(block.title, int(code), self.name_of) for code in names]
             found = self.codes(block.title, names)[places]
         block.values, block.missing = np.full(present.shape, -1, _CODES), None
         block.values[present] = found
+
+    @staticmethod
+    def _name(title: str, code: int, name_of: dict[int, Any]) -> Any:
+        if code not in name_of:
+            raise ValueError(
+                f"{title} has the code {code}, which has no name for encode() to go by. Leave "
+                "those rows out."
+            )
+        return name_of[code]
 
     @abstractmethod
     def codes(self, title: str, names: list[Any]) -> Array:

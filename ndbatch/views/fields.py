@@ -8,7 +8,8 @@ import numpy as np
 
 from ndbatch.arrays import DType
 from ndbatch.casting import common_dtype, promoted
-from ndbatch.views.recipe import Block, Recipe, Step
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.step import Block, Step
 
 
 def with_fields(recipe: Recipe, names: str | list[str]) -> Recipe:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from ndbatch.lazy import cached_property
 from ndbatch.sources import Source, hdf5
 from ndbatch.sources.join import join as join_sources
 from ndbatch.sources.layouts import layout_for
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin
 from ndbatch.views.join import Join
 from ndbatch.views.stored import Stored, Wanted, narrowed
+from ndbatch.views.unpack import Part
 
 
 class InFiles(Stored):
@@ -24,25 +27,23 @@ class InFiles(Stored):
         key: str | tuple[str, ...],
         axis: int,
         how: str | None,
+        unpack: bool | None,
     ) -> None:
-        self.files, self.key, self._axis, self._how = files, key, axis, how
+        self.files, self.key = files, key
+        self._axis, self._how, self._unpack = axis, how, unpack
         where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
         what = repr(key) if isinstance(key, str) else f"{len(key)} keys"
-        segments = [outline.shape[0] for _, outline in self.join.pieces]
-        super().__init__(f"HDF5 {what} in {where}", self.join.outline, segments)
+        segments = [piece.outline.shape[0] for piece in self.join.pieces]
+        super().__init__(f"HDF5 {what} in {where}", self.join.outline, segments, self.join.unpack)
         self._axis %= len(self.outline.shape)
         self._axis *= self.outline.kind == "dense"
         self.transposed = bool(self._axis)
 
     @cached_property
     def join(self) -> Join:
-        """How the datasets are made alike. A lone one's names are not read for that."""
+        """How the datasets are made alike. A lone one's labels are not read for that."""
         lone = len(self.files) == 1 and isinstance(self.key, str) and not set(self.key) & set("*?[")
-        return self._read_join(with_names=not lone)
-
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        return (self.join if self.join.pieces[1:] else self._read_join(with_names=True)).columns
+        return self._read_join(labels=not lone)
 
     @property
     def identity(self) -> Hashable:
@@ -63,17 +64,23 @@ class InFiles(Stored):
         ]
         return Origin([paths, self.key, self._axis, self._how], list(dict.fromkeys(paths + read)))
 
-    def on_axis(self, axis: int) -> Stored:
-        if self._axis or self.join.pieces[1:]:
-            return super().on_axis(axis)
-        return InFiles(self.files, self.key, axis, self._how)
+    def remade(self, axis: int | None, unpack: bool | None) -> Stored:
+        if axis is not None and (self._axis or self.join.pieces[1:]):
+            return super().remade(axis, unpack)
+        unpack = self._unpack if unpack is None else unpack
+        return InFiles(self.files, self.key, axis or self._axis, self._how, unpack)
 
-    def _read_join(self, with_names: bool) -> Join:
-        pieces, names = [], []
-        lists: dict[tuple[str, ...], list[str]] = {}
+    def _labelled(self) -> Meaning:
+        join = self.join if self.join.pieces[1:] else self._read_join(labels=True)
+        return join.outline.meaning
+
+    def _read_join(self, labels: bool) -> Join:
+        pieces, seen = [], dict[Any, Any]()
         for title, item in hdf5.items_in(self.files, self.key):
-            pieces.append((title, outline := hdf5.outline_of("The key", item, self._axis)))
-            named = with_names and len(outline.shape) == 2 and self._axis in (0, -2)
-            own = hdf5.columns_of(title, item, outline.shape[1]) if named else None
-            names.append(own and lists.setdefault(tuple(own), own))
-        return Join.of(pieces, names, self._how)
+            outline = hdf5.outline_of("The key", item, self._axis, labels)
+            # Thousands of files may have the same labels.
+            own = outline.meaning.columns, outline.meaning.axes
+            columns, axes = seen.setdefault(own, own)
+            meaning = replace(outline.meaning, columns=columns, axes=axes)
+            pieces.append(Part.of(title, replace(outline, meaning=meaning), self._unpack))
+        return Join.of(pieces, self._how)

@@ -9,21 +9,24 @@ import numpy as np
 
 from ndbatch.arrays import Array, DType, is_number
 from ndbatch.casting import filler
-from ndbatch.views.recipe import Block, Recipe, Step
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.step import Block, Step
 
 
 def filled(recipe: Recipe, value: Any) -> Recipe:
     """Return the recipe with `value` in place of missing values and NaN."""
     text = f".fillna({value!r})"
-    if recipe.categories is None:
+    categories = recipe.categories
+    if categories is None or (categories.numbered and not isinstance(value, str)):
         return recipe.then(text, step=_Fill(held("value", value, recipe.dtype)), nullable=False)
-    if value not in recipe.categories:
+    name_of = categories.name_of()
+    if (code := next((code for code, name in name_of.items() if name == value), None)) is None:
         raise ValueError(
             f"value={value!r} is not one of the categories of {recipe.name}. Add it first, with "
             f".encode([*v.categories, {value!r}])."
         )
-    code = held("value", recipe.categories.index(value), recipe.dtype)
-    return recipe.then(text, step=_Fill(code, of_codes=True), nullable=False)
+    step = _Fill(held("value", code, recipe.dtype), of_codes=-1 not in name_of)
+    return recipe.then(text, step=step, nullable=False)
 
 
 def held(argument: str, value: Any, dtype: DType) -> Array:
@@ -67,6 +70,6 @@ class _Fill(Step):
     of_codes: bool = False
 
     def apply(self, block: Block) -> None:
-        where = block.values == -1 if self.of_codes else gaps(block)
+        where = gaps(block) | (block.values == -1) if self.of_codes else gaps(block)
         np.copyto(block.values, self.value, where=where)
         block.missing = None

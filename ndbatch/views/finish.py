@@ -8,7 +8,8 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, picked, spelled_out
 from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec
-from ndbatch.views.recipe import Block, Recipe
+from ndbatch.views.recipe import Recipe
+from ndbatch.views.step import Block
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,10 @@ class Finish:
             )
         block = self._stepped(self._shaped(column.values, rows), self._missing(rows), rows)
         assert isinstance(self.spec, DenseSpec)
-        if block.missing is not None and self.spec.missing is None and block.missing.any():
-            raise has_gaps(self.title, self.spec)
+        if (missing := block.missing) is not None:
+            known = self.spec.missing  # Those are for a later step to fill.
+            if (missing if known is None else missing & ~known[rows]).any():
+                raise self._has_gaps()
         return Dense(np.ascontiguousarray(block.values))
 
     def gaps(self, rows: Rows) -> Array | None:
@@ -44,10 +47,23 @@ class Finish:
         missing = self._missing(rows) if self.recipe.nullable else None
         if missing is None:
             return None
-        return self._stepped(np.zeros(missing.shape, self.stored.dtype), missing, rows).missing
+        blank = np.zeros(missing.shape, self.stored.dtype)
+        return self._stepped(blank, missing, rows, blank=True).missing
 
-    def _stepped(self, values: Array, missing: Array | None, rows: Rows) -> Block:
-        block = Block(self.title, values, missing, rows, self.recipe.rows)
+    def _has_gaps(self) -> ValueError:
+        if not ((unpack := self.recipe.stored.unpack) and unpack.leaves_gaps):
+            return has_gaps(self.title, self.spec)
+        return ValueError(
+            f"{self.title} has a gap, which integers cannot mark: a _FillValue, a missing_value, "
+            f"or a step that was never written. Use .fillna(value) on the view of "
+            f"{self.recipe.stored.name}. Or pass open_hdf5() or view() unpack=True for floats with "
+            "NaN, or unpack=False for the stored values."
+        )
+
+    def _stepped(
+        self, values: Array, missing: Array | None, rows: Rows, blank: bool = False
+    ) -> Block:
+        block = Block(self.title, values, missing, rows, self.recipe.rows, blank)
         for step in (None, *self.recipe.steps):
             if step is not None:
                 step.apply(block)

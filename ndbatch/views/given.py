@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
@@ -9,43 +10,48 @@ import scipy.sparse
 
 from ndbatch.lazy import cached_property
 from ndbatch.memmaps import place_in_file, reduce_array
-from ndbatch.sources import Source, hdf5, open_source, tables
+from ndbatch.sources import Source, hdf5, meaning_of, open_source, tables
 from ndbatch.sources.layouts import layout_for, row_axis
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
-from ndbatch.sources.zarr_groups import zarr_folder, zarr_gene_names
+from ndbatch.sources.zarr_folders import folder_of, is_zarr_array
+from ndbatch.sources.zarr_groups import is_zarr_group, unwrapped
+from ndbatch.views.digest import digest_of
 from ndbatch.views.stored import Stored, Wanted, narrowed
 from ndbatch.views.tables import Table
+from ndbatch.views.unpack import Part, Unpack
 
 _TITLE = "The input of view()"
 
 
-def given(value: Any, axis: int, title: str = _TITLE) -> Stored:
+def given(value: Any, axis: int, unpack: bool | None, title: str = _TITLE) -> Stored:
     """Return the stored rows of an input, which are on `axis`."""
     if hdf5.recognises(value):
-        return _InOpenFile(title, value, axis)
+        return _InOpenFile(title, value, axis, unpack)
     if scipy.sparse.issparse(value) and value.ndim == 2 and axis in (1, -1):
-        return _Object(title, value.T, 0)
-    if tables.is_table(value) and not tables.is_one_array(value) and axis in (0, -2):
-        return Table(value)
-    return _Object(title, value, axis)
+        return _Object(title, value.T, 0, unpack)
+    by_column = tables.is_table(value) and not tables.is_one_array(value) and axis in (0, -2)
+    return Table(value) if by_column and not unpack else _Object(title, value, axis, unpack)
+
+
+def opened(title: str, value: Any, axis: int, source: Source) -> Stored:
+    """The same for an input whose source is open, for the one iterator that has opened it."""
+    return _Object(title, value, axis, None, source)
 
 
 class _Given(Stored):
-    def __init__(self, value: Any, axis: int, outline: Outline) -> None:
-        super().__init__(type(value).__name__, outline)
+    def __init__(
+        self, title: str, value: Any, axis: int, outline: Outline, unpack: bool | None
+    ) -> None:
+        part = Part.of(title, outline, unpack)
+        super().__init__(type(value).__name__, part.outline, unpack=Unpack.of([part]))
         self._value, self._axis = value, axis % len(outline.shape) * (outline.kind == "dense")
-        self.transposed = bool(self._axis)
+        self._unpack, self.transposed = unpack, bool(self._axis)
 
-    def on_axis(self, axis: int) -> Stored:
-        return super().on_axis(axis) if self._axis else given(self._value, axis)
-
-    def origin(self) -> Origin:
-        # Two inputs may be cached under one key, so the name has what else is known of this one.
-        value, columns = self._value, ascii(self.columns)
-        mapped = isinstance(value, np.ndarray) and place_in_file(value)
-        name = getattr(value, "name", None)
-        known = [zarr_folder(value), mapped, name if isinstance(name, str | int) else None]
-        return Origin([self.name, str(self.outline), self._axis, columns, *known], None)
+    def remade(self, axis: int | None, unpack: bool | None) -> Stored:
+        if axis is not None and self._axis:
+            return super().remade(axis, unpack)
+        return given(self._value, axis or self._axis, self._unpack if unpack is None else unpack)
 
 
 class _InOpenFile(_Given):
@@ -53,49 +59,61 @@ class _InOpenFile(_Given):
 
     in_open_file = True
 
-    def __init__(self, title: str, value: Any, axis: int) -> None:
-        super().__init__(value, axis, hdf5.outline_of(title, value, axis))
-
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        shape = self.outline.shape
-        return (
-            None
-            if self._axis or len(shape) != 2
-            else hdf5.columns_of(_TITLE, self._value, shape[1])
-        )
+    def __init__(self, title: str, value: Any, axis: int, unpack: bool | None) -> None:
+        super().__init__(title, value, axis, hdf5.outline_of(title, value, axis), unpack)
 
     def open(self, title: str, wanted: Wanted) -> Source:
         return narrowed(title, hdf5.open_item(title, self._value, layout_for(self._axis)), wanted)
 
     def origin(self) -> Origin:
         name, files = hdf5.origin_of(_TITLE, self._value)
+        if files is None:
+            name.append(digest_of(hdf5.open_item(_TITLE, self._value, layout_for(self._axis))))
         return Origin([*name, self._axis], files)
+
+    def _labelled(self) -> Meaning:
+        return hdf5.meaning_of(_TITLE, self._value, self._axis, labels=True)
 
 
 class _Object(_Given):
     """Anything else. Its source is opened once, since that may convert it."""
 
-    def __init__(self, title: str, value: Any, axis: int) -> None:
+    def __init__(
+        self, title: str, value: Any, axis: int, unpack: bool | None, source: Source | None = None
+    ) -> None:
         self._value, self._title, self._axis = value, title, 0
-        if axis:
-            shape = getattr(value, "shape", None) or self._source.spec.shape[:1]
+        if source is not None:
+            self._source, self._axis = source, axis
+        elif axis:
+            shape = getattr(value, "shape", None) or open_source(title, value, "N").spec.shape[:1]
             self._axis = row_axis(title, "dense", tuple(shape), axis)
-        super().__init__(value, self._axis, Outline.of(self._source.spec))
+        meaning = meaning_of(title, value, self._source, self._axis)
+        super().__init__(title, value, self._axis, Outline.of(self._source.spec, meaning), unpack)
 
     @cached_property
     def _source(self) -> Source:
         return open_source(self._title, self._value, layout_for(self._axis))
 
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        value, shape = self._value, self.outline.shape
-        if self._axis or len(shape) != 2:
-            return None
-        return list(value.columns) if tables.is_table(value) else zarr_gene_names(value, shape[1])
-
     def open(self, title: str, wanted: Wanted) -> Source:
         return narrowed(title, self._source, wanted)
+
+    def origin(self) -> Origin:
+        # Two inputs may be cached under one key, so the name has what else is known of this one.
+        value, name = self._value, getattr(self._value, "name", None)
+        folder = (
+            folder_of(unwrapped(value)) if is_zarr_array(value) or is_zarr_group(value) else None
+        )
+        known = [
+            ascii(self.meaning.columns),
+            folder and os.path.abspath(folder),
+            isinstance(value, np.ndarray) and place_in_file(value),
+            name if isinstance(name, str | int) else None,
+            digest_of(self._source),
+        ]
+        return Origin([self.name, str(self.outline), self._axis, *known], None)
+
+    def _labelled(self) -> Meaning:
+        return meaning_of(self._title, self._value, self._source, self._axis, labels=True)
 
     def __getstate__(self) -> dict[str, Any]:
         value, state = self._value, super().__getstate__()

@@ -2,94 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ndbatch.arrays import DType, RowList, within
+from ndbatch.arrays import DType, RowList, spelled_out, within
 from ndbatch.casting import common_dtype
 from ndbatch.sources import Source, wrappers
+from ndbatch.sources.meaning import Categories, Columns, Meaning
 from ndbatch.sources.outline import Outline
+from ndbatch.views.agreement import Agreement, same_places
 from ndbatch.views.align import align
+from ndbatch.views.renumber import Renumbering
 from ndbatch.views.stored import Wanted, only
+from ndbatch.views.unpack import Part, Unpack
+
+_ONE_SHAPE = "Their rows need one shape. Choose the same part of each, and concat() those."
+_CODES = np.dtype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Join:
     """How some pieces are made alike."""
 
-    #: The title and the outline of each.
-    pieces: Sequence[tuple[str, Outline]]
+    pieces: Sequence[Part]
+    #: The joined stored values, with the labels of their meaning, and what unpacks them.
     outline: Outline
-    columns: list[Any] | None
+    unpack: Unpack | None
     #: Each piece's own place for each joined column or field, unless those are the same.
     places: list[RowList] | None
-    warnings: list[str]
+    codes: Renumbering | None
+    #: The same for single columns or fields, by their places.
+    column_codes: dict[int, Renumbering]
 
     @classmethod
-    def of(
-        cls,
-        pieces: Sequence[tuple[str, Outline]],
-        names: Sequence[list[Any] | None],
-        join: str | None,
-    ) -> Join:
-        """Return the join of pieces whose columns have these `names`, or say why there is none."""
-        titles, outlines = [title for title, _ in pieces], [outline for _, outline in pieces]
+    def of(cls, pieces: Sequence[Part], join: str | None) -> Join:
+        """Return the join of these pieces, or say why there is none."""
+        titles, outlines = [piece.title for piece in pieces], [piece.outline for piece in pieces]
         # AnnData stores text as a categorical only in the files where some of it repeats.
-        if any(outline.dtype.kind in "OT" for outline in outlines):
+        if text := any(outline.dtype.kind in "OT" for outline in outlines):
             outlines = list(map(_as_text, outlines))
-        first, compound = outlines[0], bool(outlines[0].dtype.names)
-        for place, outline in enumerate(outlines):
-            if (remedy := _unlike(first, outline)) is not None:
-                _refuse(pieces, place, remedy)
-        names = [list(each.dtype.names or ()) for each in outlines] if compound else names
-        columns, places, warning = align(titles, names, join, first.kind == "sparse")
-        aligned = places is not None and not compound
-        for place, outline in enumerate(outlines):
-            widths = places is None and compound and len(names[place] or ()) != len(names[0] or ())
-            if (
-                widths
-                or outline.shape[1 : -1 if aligned else None]
-                != first.shape[1 : -1 if aligned else None]
-            ):
-                _refuse(
-                    pieces,
-                    place,
-                    "Their rows need one shape. Choose the same part of each, and concat() those.",
-                )
-        shape = [sum(outline.shape[0] for outline in outlines), *first.shape[1:]]
-        if aligned:
-            shape[-1] = len(columns or ())
-        dtype = (
-            _compound(pieces, columns or [], places)
-            if compound
-            else _promoted(pieces, [o.dtype for o in outlines])
-        )
-        categories = first.categories
-        if categories is not None and any(o.categories != categories for o in outlines):
-            categories = list(dict.fromkeys(n for o in outlines for n in o.categories or ()))
-            dtype = np.dtype(np.int64)
-        nullable = any(outline.nullable for outline in outlines)
-        outline = replace(
-            first, shape=tuple(shape), dtype=dtype, categories=categories, nullable=nullable
-        )
-        return cls(pieces, outline, columns, places, [warning] if warning else [])
+        _require_one_kind(pieces, outlines)
+        first, meanings = outlines[0], [outline.meaning for outline in outlines]
+        own_columns, by_position = _columns_of(outlines), join == "position"
+        columns, places = align(titles, own_columns, join, first.kind == "sparse")
+        agreement = Agreement(titles, meanings, by_position)
+        axes = agreement.axes(None if first.dtype.names else columns)
+        shape = _shape(pieces, outlines, columns, places)
 
-    def packing_warnings(self) -> Iterator[str]:
-        """Yield the warning for pieces in which a stored number means different things."""
-        effects = [o.packing.effect if o.packing else (1, 0, (), False) for _, o in self.pieces]
-        if other := next((place for place, e in enumerate(effects) if e != effects[0]), 0):
-            yield (
-                f"{self.pieces[0][0]} and {self.pieces[other][0]} differ in scale_factor, "
-                "add_offset, _FillValue or missing_value, so their stored numbers do not mean the "
-                "same. Pass unpack=True to open_hdf5()."
-            )
+        codes = Renumbering.of(titles, [meaning.categories for meaning in meanings], by_position)
+        column_codes = {
+            place: found
+            for place, each in _coded_columns(meanings, own_columns, places).items()
+            if (found := Renumbering.of(titles, each, by_position))
+        }
+        names = columns.names if columns else ()
+        coded = {names[place]: each.categories for place, each in column_codes.items() if names}
+        meaning = Meaning(
+            codes.categories if codes else None,
+            coded,
+            columns,
+            axes,
+            agreement.units(),
+            agreement.packing(),
+        )
+
+        renumbered = {n: each for n, each in column_codes.items() if each.needed}
+        if first.dtype.names:
+            dtype = _compound(pieces, names, places, set(renumbered))
+        else:
+            room = [np.min_scalar_type(-len(each.categories.names)) for each in renumbered.values()]
+            dtype = _promoted(pieces, [outline.dtype for outline in outlines])
+            dtype = np.result_type(dtype, *room) if room else dtype
+        # Once codes are replaced, a marker is a code without a name, and is refused as one.
+        unpack = None if text or (codes and codes.needed) else Unpack.of(pieces)
+        outline = replace(
+            first,
+            shape=shape,
+            dtype=_CODES if codes and codes.needed else dtype,
+            meaning=meaning,
+            nullable=any(outline.nullable for outline in outlines),
+        )
+        return cls(pieces, outline, unpack, places, codes, renumbered)
 
     def wanted_of(self, place: int, wanted: Wanted) -> Wanted:
         """Return what is wanted of one piece, in its own columns."""
-        joined, own = self.outline.dtype, self.pieces[place][1].dtype
+        joined, own = self.outline.dtype, self.pieces[place].outline.dtype
         if joined.names and own.names and own != joined:
             places = range(len(joined.names)) if self.places is None else self.places[place]
             name_of = {new: own.names[old] for new, old in zip(joined.names, places, strict=True)}
@@ -102,36 +102,115 @@ class Join:
 
     def made_alike(self, title: str, place: int, source: Source, wanted: Wanted) -> Source:
         """Return a piece, opened with `wanted_of`, in the joined dtype and categories."""
-        outline, title = self.outline, f"{title}, {self.pieces[place][0]},"
-        if outline.categories is not None:
-            return wrappers.relabelled(source, outline.categories, outline.dtype)
-        if self.pieces[place][1].categories is not None:
-            return wrappers.as_names(source)
+        outline, piece = self.outline, self.pieces[place]
+        title = f"{title}, {piece.title},"
+        if self.codes and (recoding := self.codes.of_piece(title, place)):
+            return wrappers.recoded(source, recoding)
+        if not self.codes and (categories := piece.outline.meaning.categories):
+            return wrappers.as_names(title, source, categories.name_of())
         if names := source.spec.dtype.names:
-            return wrappers.with_fields(title, source, names, only(outline.dtype, wanted.fields))
-        return wrappers.converted(title, source, outline.dtype)
+            source = wrappers.with_fields(title, source, names, only(outline.dtype, wanted.fields))
+        else:
+            source = wrappers.converted(title, source, outline.dtype)
+        recodings = {
+            key: recoding
+            for key, codes in self._read_codes(title, wanted).items()
+            if (recoding := codes.of_piece(title, place))
+        }
+        return wrappers.with_recoded(source, recodings)
+
+    def _read_codes(self, title: str, wanted: Wanted) -> dict[str | int, Renumbering]:
+        """Return the columns to renumber: fields by name, and others by place in what is read."""
+        if not (codes := self.column_codes):
+            return {}
+        if fields := self.outline.dtype.names:
+            return {fields[n]: codes[n] for n in codes if fields[n] in (wanted.fields or fields)}
+        if wanted.time_axis == len(wanted.axes) - 1:
+            raise ValueError(
+                f"{title} has a column of class labels, which cannot be a step in time. Choose "
+                "the other columns by name first."
+            )
+        read = enumerate(spelled_out(wanted.axes[-1]).tolist())
+        return {place: codes[column] for place, column in read if column in codes}
 
 
 def _as_text(outline: Outline) -> Outline:
-    if outline.categories is None or not all(isinstance(n, str) for n in outline.categories):
+    categories = outline.meaning.categories
+    if categories is None or not all(isinstance(n, str) for n in categories.name_of().values()):
         return outline
-    return replace(outline, dtype=np.dtype(object), categories=None, nullable=True)
+    meaning = replace(outline.meaning, categories=None)
+    return replace(outline, dtype=np.dtype(object), meaning=meaning, nullable=True)
 
 
-def _unlike(first: Outline, other: Outline) -> str | None:
-    """Return the remedy, if two pieces hold different kinds of thing."""
-    if (first.categories is None) != (other.categories is None):
-        return "Give each the same codes with .encode(categories), and concat() those."
-    if first.kind != other.kind or bool(first.dtype.names) != bool(other.dtype.names):
-        return "Only rows of one kind can be joined. Store them alike."
-    if len(first.shape) != len(other.shape):
-        return "Their rows need one shape. Choose the same part of each, and concat() those."
-    if not np.array_equal(first.pad_value, other.pad_value, equal_nan=True):
-        return "Ragged rows need one pad_value. Give them the same."
-    return None
+def _require_one_kind(pieces: Sequence[Part], outlines: list[Outline]) -> None:
+    first, categories = outlines[0], [outline.meaning.categories for outline in outlines]
+    # The numbers of an enum mean something without its names. Any other codes do not.
+    plain_will_do = all(each.numbered for each in categories if each)
+    for place, other in enumerate(outlines):
+        if (categories[0] is None) != (categories[place] is None) and not plain_will_do:
+            remedy = "Give each the same codes with .encode(categories), and concat() those."
+            _refuse(pieces, place, remedy)
+        if first.kind != other.kind or bool(first.dtype.names) != bool(other.dtype.names):
+            _refuse(pieces, place, "Only rows of one kind can be joined. Store them alike.")
+        if len(first.shape) != len(other.shape):
+            _refuse(pieces, place, _ONE_SHAPE)
+        if not np.array_equal(first.pad_value, other.pad_value, equal_nan=True):
+            _refuse(pieces, place, "Ragged rows need one pad_value. Give them the same.")
 
 
-def _promoted(pieces: Sequence[tuple[str, Outline]], dtypes: list[DType]) -> DType:
+def _columns_of(outlines: list[Outline]) -> list[Columns | None]:
+    """Return what each piece's columns are matched by."""
+    if outlines[0].dtype.names:
+        return [Columns(outline.dtype.names or ()) for outline in outlines]
+    found = [outline.meaning.columns for outline in outlines]
+    if (first := next((each for each in found if each and not each.default), None)) is None:
+        return found
+    for place, outline in enumerate(outlines):
+        # Beside an xarray table, a netCDF variable's coordinates are its names too.
+        if not found[place] and outline.meaning.axes and outline.meaning.axes[-1].coordinates:
+            found[place] = Columns.of(outline.meaning.axes[-1].coordinates)
+        own = found[place]
+        if (
+            own
+            and own is not first
+            and own.ids == first.ids
+            and same_places(first.names, own.names)
+        ):
+            found[place] = first
+    return found
+
+
+def _shape(
+    pieces: Sequence[Part],
+    outlines: list[Outline],
+    columns: Columns | None,
+    places: list[RowList] | None,
+) -> tuple[int, ...]:
+    first = outlines[0]
+    aligned = places is not None and not first.dtype.names
+    fixed = slice(1, -1 if aligned else None)
+    for place, outline in enumerate(outlines):
+        fields = len(outline.dtype.names or ()) != len(first.dtype.names or ())
+        if (fields and places is None) or outline.shape[fixed] != first.shape[fixed]:
+            _refuse(pieces, place, _ONE_SHAPE)
+    rows = sum(outline.shape[0] for outline in outlines)
+    return (rows, *first.shape[fixed], *([len(columns.names)] if aligned and columns else []))
+
+
+def _coded_columns(
+    meanings: list[Meaning], columns: list[Columns | None], places: list[RowList] | None
+) -> dict[int, list[Categories | None]]:
+    """Return each piece's categories for those of the joined columns that have any."""
+    found: dict[int, list[Categories | None]] = {}
+    for piece, (meaning, own) in enumerate(zip(meanings, columns, strict=True)):
+        if meaning.coded and own:
+            for place, at in enumerate(range(len(own.names)) if places is None else places[piece]):
+                if categories := meaning.coded.get(own.names[at]):
+                    found.setdefault(place, [None] * len(meanings))[piece] = categories
+    return found
+
+
+def _promoted(pieces: Sequence[Part], dtypes: list[DType]) -> DType:
     shapes, dtype = {each.shape for each in dtypes}, common_dtype(each.base for each in dtypes)
     if dtype is None or len(shapes) > 1:
         place = next(place for place, each in enumerate(dtypes) if each != dtypes[0])
@@ -141,20 +220,18 @@ def _promoted(pieces: Sequence[tuple[str, Outline]], dtypes: list[DType]) -> DTy
 
 
 def _compound(
-    pieces: Sequence[tuple[str, Outline]], names: list[str], places: list[RowList] | None
+    pieces: Sequence[Part], names: Sequence[Any], places: list[RowList] | None, renumbered: set[int]
 ) -> DType:
-    dtypes = [outline.dtype for _, outline in pieces]
-    if all(dtype == dtypes[0] for dtype in dtypes):
+    dtypes = [piece.outline.dtype for piece in pieces]
+    if not renumbered and all(dtype == dtypes[0] for dtype in dtypes):
         return dtypes[0]
-    places = places or [range(len(names))] * len(dtypes)
-    return np.dtype(
-        [
-            (name, _promoted(pieces, [d[int(p[n])] for d, p in zip(dtypes, places, strict=True)]))
-            for n, name in enumerate(names)
-        ]
-    )
+    places, fields = places or [range(len(names))] * len(dtypes), []
+    for n, name in enumerate(names):
+        dtype = _promoted(pieces, [d[int(p[n])] for d, p in zip(dtypes, places, strict=True)])
+        fields.append((name, _CODES if n in renumbered else dtype.base, dtype.shape))
+    return np.dtype(fields)
 
 
-def _refuse(pieces: Sequence[tuple[str, Outline]], place: int, remedy: str) -> NoReturn:
-    (title, outline), (first_title, first) = pieces[place], pieces[0]
+def _refuse(pieces: Sequence[Part], place: int, remedy: str) -> NoReturn:
+    (title, outline, _), (first_title, first, _) = pieces[place], pieces[0]
     raise ValueError(f"Cannot join {outline} in {title} to {first} in {first_title}. {remedy}")

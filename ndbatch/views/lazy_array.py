@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import operator
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ndbatch import arguments
 from ndbatch.arrays import Array, DType
 from ndbatch.lazy import cached_property
-from ndbatch.sources import hdf5
+from ndbatch.sources import hdf5, is_scalar
 from ndbatch.spans.source_rows import SourceRows
 from ndbatch.views.align import JOINS
 from ndbatch.views.astype import as_type
 from ndbatch.views.cache import cached
 from ndbatch.views.concatenate import concatenated
+from ndbatch.views.derived import Derived
 from ndbatch.views.encode import encoded
 from ndbatch.views.files import InFiles
 from ndbatch.views.fillna import filled
 from ndbatch.views.given import given
-from ndbatch.views.open import open_recipes
+from ndbatch.views.open import open_recipes, require_fixed_codes
 from ndbatch.views.read import read
 from ndbatch.views.recipe import Recipe
 from ndbatch.views.select import indexed
-from ndbatch.views.unpack import unpacked
 from ndbatch.views.windows import mask_of, windowed
 
 
@@ -69,8 +68,8 @@ class View:
     @property
     def categories(self) -> list[Any] | None:
         """What its codes stand for."""
-        categories = self._recipe.categories
-        return None if categories is None else list(categories)
+        require_fixed_codes(self._recipe.name, categories := self._recipe.categories)
+        return categories.listed() if categories else None
 
     @property
     def mask(self) -> View:
@@ -182,7 +181,28 @@ class View:
         return np.asarray(self.read(), dtype)
 
     def __eq__(self, other: object) -> bool:
-        return self._identity() == other._identity() if isinstance(other, View) else NotImplemented
+        if isinstance(other, View):
+            return self._identity() == other._identity()
+        if is_scalar(other) or isinstance(other, list | tuple | range) or hasattr(other, "shape"):
+            self._refuse_arithmetic()
+        return NotImplemented
+
+    def _refuse_arithmetic(self, *operands: Any, **options: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is lazy, so it takes no arithmetic, and is not compared with values. Use "
+            ".read() for all of it in memory, or map a function over its batches with transform=."
+        )
+
+    # Left to themselves, numpy and pandas would read all of it without a word.
+    __array_priority__ = __pandas_priority__ = 10_000
+    __array_ufunc__ = __neg__ = __pos__ = __abs__ = __invert__ = _refuse_arithmetic
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse_arithmetic
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _refuse_arithmetic
+    __pow__ = __matmul__ = __and__ = __or__ = __xor__ = _refuse_arithmetic
+    __rpow__ = __rmatmul__ = __rand__ = __ror__ = __rxor__ = _refuse_arithmetic
+    __lshift__ = __rshift__ = __divmod__ = _refuse_arithmetic
+    __rlshift__ = __rrshift__ = __rdivmod__ = _refuse_arithmetic
 
     def __hash__(self) -> int:
         return hash(self._identity())
@@ -210,20 +230,20 @@ class View:
         return stored
 
 
-def view(input: Any, *, axis: int = 0) -> View:
-    """Return any input of `NDArrayIter` as a `View`. Its rows are stored on `axis`.
+def view(input: Any, *, axis: int = 0, unpack: bool | None = None) -> View:
+    """Return any input of `NDArrayIter` as a `View`. The options are those of `open_hdf5`.
 
     >>> view(np.zeros((3, 100)), axis=-1)[:80, 1:]
     <View of ndarray, [:80, 1:]: (80, 2) float64>
     """
-    return _made(as_recipe(input, _axis(axis)))
+    return _made(as_recipe(input, _axis(axis), _unpack(unpack)))
 
 
 def concat(inputs: Iterable[Any], *, join: str | None = None) -> View:
     """Return inputs of any kinds of storage end to end. Their columns are matched by name.
 
     `join` is for columns that differ: "inner" keeps the shared ones, "outer" all of a sparse
-    matrix's, and "position" ignores the names.
+    matrix's. "position" ignores the names, and any difference in axes, units or packing.
 
     >>> both = concat([np.array([1, 2], "int8"), [0.5]])
     >>> both.read().tolist(), both.segments
@@ -232,13 +252,10 @@ def concat(inputs: Iterable[Any], *, join: str | None = None) -> View:
     one = hasattr(inputs, "shape") or isinstance(inputs, str | bytes | Mapping | set | frozenset)
     if one or not isinstance(inputs, Iterable):
         raise TypeError(f"concat() got a {type(inputs).__name__}. Pass a list of inputs.")
-    recipes = [as_recipe(each, 0, f"Input {n} of concat()") for n, each in enumerate(inputs)]
+    recipes = [as_recipe(each, title=f"Input {n} of concat()") for n, each in enumerate(inputs)]
     if not recipes:
         raise ValueError("concat() got no inputs. Pass at least one.")
-    recipe, cautions = concatenated(recipes, _join(join))
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=2)
-    return _made(recipe)
+    return _made(concatenated(recipes, _join(join)))
 
 
 def open_hdf5(
@@ -247,7 +264,7 @@ def open_hdf5(
     *,
     axis: int = 0,
     join: str | None = None,
-    unpack: bool = False,
+    unpack: bool | None = None,
 ) -> View:
     """Return `key` of one HDF5 file, or of many end to end, as a `View` that holds no file open.
 
@@ -265,8 +282,8 @@ def open_hdf5(
     Args:
         axis: Where the rows are stored.
         join: As for `concat`.
-        unpack: Whether to apply each dataset's `scale_factor`, `add_offset`, `_FillValue` and
-            `missing_value`, and give floats with NaN.
+        unpack: `None` gives the real values of a packed variable, and NaN for gaps in floats.
+            True always gives floats, with NaN for every gap. False gives the stored values.
     """
     keys = (
         key if isinstance(key, str) or not isinstance(key, list | tuple | np.ndarray) else (*key,)
@@ -279,28 +296,21 @@ def open_hdf5(
             f"key={key!r:.80} is not a string. Pass the name of a dataset such as 'x', a glob, "
             "or a list of names."
         )
-    axis, join, unpack = _axis(axis), _join(join), arguments.flag("unpack", unpack)
-    stored = InFiles(hdf5.seen_files(path_or_paths_or_glob), keys, axis, join)
-    for caution in (*stored.join.warnings, *(() if unpack else stored.join.packing_warnings())):
-        warnings.warn(caution, stacklevel=2)
-    return _made(unpacked(Recipe.of(stored), stored.join.pieces) if unpack else Recipe.of(stored))
+    options = _axis(axis), _join(join), _unpack(unpack)
+    return _made(Recipe.of(InFiles(hdf5.seen_files(path_or_paths_or_glob), keys, *options)))
 
 
-def as_recipe(value: Any, axis: int = 0, title: str = "The input of view()") -> Recipe:
+def as_recipe(
+    value: Any, axis: int = 0, unpack: bool | None = None, title: str = "The input of view()"
+) -> Recipe:
     """Return the recipe for any input. This is for the package's own use."""
-    if isinstance(value, hdf5.Files):
-        return Recipe.of(InFiles(hdf5.seen_files(value), value.key, axis, None))
     if not isinstance(value, View):
-        return Recipe.of(given(value, axis, title))
+        return Recipe.of(given(value, axis, unpack, title))
     recipe = value._recipe
-    if axis in (0, -len(recipe.shape)):
+    moved = None if axis in (0, -len(recipe.shape)) else axis
+    if moved is None and unpack is None:
         return recipe
-    if not recipe.bare:
-        raise ValueError(
-            f"axis={axis} cannot be applied to {recipe.name}, whose rows come first. Pass axis= to "
-            "the view() or open_hdf5() that it is made from."
-        )
-    return Recipe.of(recipe.stored.on_axis(axis))
+    return Recipe.of((recipe.stored if recipe.bare else Derived(recipe)).remade(moved, unpack))
 
 
 def _made(recipe: Recipe) -> View:
@@ -317,3 +327,7 @@ def _axis(axis: Any) -> int:
 
 def _join(join: Any) -> str | None:
     return None if join is None else arguments.choice("join", join, JOINS)
+
+
+def _unpack(unpack: Any) -> bool | None:
+    return None if unpack is None else arguments.flag("unpack", unpack, "None, True or False")

@@ -22,6 +22,7 @@ from ndbatch.arrays import (
 )
 from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec, dense_array
 from ndbatch.sources import RowGroups, Source, SourceView, wrappers
+from ndbatch.sources.meaning import Categories
 from ndbatch.sources.wrappers.base import Wrapper
 from ndbatch.spans.fetchers import take_now
 from ndbatch.storage import Beneath, Piece
@@ -31,8 +32,12 @@ from ndbatch.views.row_maps import SingleRows, ViewRows
 from ndbatch.views.stored import Wanted, only
 
 
-def open_recipes(titled: Sequence[tuple[str, Recipe]], held_open: bool = True) -> list[SourceView]:
-    """Open each recipe. Its title names it in errors."""
+def open_recipes(
+    titled: Sequence[tuple[str, Recipe]], held_open: bool = True, inner: bool = False
+) -> list[SourceView]:
+    """Open each recipe. Its title names it in errors. An `inner` one is read by another view."""
+    for title, recipe in () if inner else titled:
+        require_fixed_codes(title, recipe.categories)
     sharing: dict[Hashable, list[int]] = {}
     wanted = [recipe.wanted(held_open) for _, recipe in titled]
     for place, ((_, recipe), own) in enumerate(zip(titled, wanted, strict=True)):
@@ -49,6 +54,15 @@ def open_recipes(titled: Sequence[tuple[str, Recipe]], held_open: bool = True) -
             rows = maps.setdefault(_identity(recipe.rows), recipe.rows)
             views[place] = _view(title, replace(recipe, rows=rows), source, union)
     return [views[place] for place in range(len(titled))]
+
+
+def require_fixed_codes(title: str, categories: Categories | None) -> None:
+    """Refuse codes that another slice of the same column would not share."""
+    if categories and categories.arbitrary:
+        raise TypeError(
+            f"{title} is a polars Categorical, which has no list of its own, so each slice of it "
+            "would get other codes. Cast it to polars.Enum(names), or use view(it).encode(names)."
+        )
 
 
 def gaps_of(view: SourceView) -> Array | None:
@@ -101,8 +115,9 @@ def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceVie
         finish = Finish(title, recipe, stored, spec, picks if picking else None)
     pieces = _pieces(recipe, source, spec, picks if picking else None, every_row)
     crop = picks if picking and isinstance(stored, DenseSpec) else None
+    rows = None if every_row else recipe.rows
     return SourceView(
-        source, spec, pieces, None if every_row else recipe.rows, finish, _described(recipe), crop
+        source, spec, pieces, rows, finish, _described(recipe), crop, recipe.meaning()
     )
 
 
@@ -115,7 +130,7 @@ def _among(read: RowList, places: RowList) -> RowList:
 
 def _spec(recipe: Recipe, stored: RowSpec, every_row: bool) -> RowSpec:
     if recipe.kind == "dense":
-        return DenseSpec(recipe.shape, recipe.dtype, recipe.categories)
+        return DenseSpec(recipe.shape, recipe.dtype)
     spec = stored if every_row else stored.chosen(recipe.rows.chosen)
     spec = spec if spec.dtype == recipe.dtype else spec.retyped(recipe.dtype)
     return replace(spec, shape=recipe.shape) if recipe.kind == "sparse" else spec

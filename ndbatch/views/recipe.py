@@ -3,41 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ndbatch.arrays import Array, DType, RowList, Rows, ascends, distinct
+from ndbatch.arrays import DType, RowList, Rows, ascends, distinct
+from ndbatch.sources.meaning import Axis, Categories, Columns, Meaning
 from ndbatch.sources.outline import Kind, Outline
 from ndbatch.views.row_maps import SingleRows, ViewRows, Windows
+from ndbatch.views.step import Step
 from ndbatch.views.stored import Stored, Wanted
-
-
-@dataclass(slots=True)
-class Block:
-    """Some of a view's rows, on their way through its steps. A step may write to `values`."""
-
-    title: str
-    values: Array
-    #: True where a value is missing, if any may be.
-    missing: Array | None
-    #: The view's numbers for these rows, and what maps those to stored rows.
-    rows: Rows
-    row_map: ViewRows
-
-
-class Step(ABC):
-    """What is done to values once they are gathered. A step treats each stored row by itself."""
-
-    #: As a recipe's first step: the only fields that it needs, and whether it takes undecoded text.
-    fields: tuple[str, ...] | None = None
-    undecoded = False
-    #: Whether it applies the stored packing.
-    unpacks = False
-
-    @abstractmethod
-    def apply(self, block: Block) -> None:
-        """Change the block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +32,7 @@ class Recipe:
     added_columns: list[str] | None
     kind: Kind
     dtype: DType
-    categories: list[Any] | None
+    categories: Categories | None
     #: Whether it may still have missing values.
     nullable: bool
     segments: Rows | None
@@ -69,21 +43,26 @@ class Recipe:
 
     @classmethod
     def of(cls, stored: Stored) -> Recipe:
-        """Return the recipe for stored rows as they are."""
-        outline, crop = stored.outline, tuple(map(range, stored.outline.shape[1:]))
-        rows, values = SingleRows(range(outline.shape[0])), (outline.dtype, outline.categories)
-        return cls(
+        """Return the recipe for all the stored rows, unpacked if they are to be."""
+        outline, unpack = stored.outline, stored.unpack
+        recipe = cls(
             stored,
-            rows,
-            crop,
+            SingleRows(range(outline.shape[0])),
+            tuple(map(range, outline.shape[1:])),
             (),
             (),
             None,
             outline.kind,
-            *values,
+            outline.dtype,
+            outline.meaning.categories,
             outline.nullable,
             stored.segments,
         )
+        if unpack is None:
+            return recipe
+        nullable = unpack.leaves_gaps or (outline.nullable and unpack.dtype.kind in "biu")
+        details = unpack.rules, unpack.numbers, unpack.first_rows
+        return recipe.then("", *details, step=unpack, dtype=unpack.dtype, nullable=nullable)
 
     def then(self, text: str, *details: Any, step: Step | None = None, **changes: Any) -> Recipe:
         """Return the recipe after one more operation. `details` are what its `text` leaves out."""
@@ -102,8 +81,13 @@ class Recipe:
 
     @property
     def bare(self) -> bool:
-        """Whether it is the stored rows as they are."""
-        return not (self.text or self.steps)
+        """Whether it is as `of` made it."""
+        return not self.text and self.only_unpacks
+
+    @property
+    def only_unpacks(self) -> bool:
+        """Whether it has no step that the user added."""
+        return all(step is self.stored.unpack for step in self.steps)
 
     @property
     def windows(self) -> Windows | None:
@@ -137,23 +121,45 @@ class Recipe:
         """What it delivers."""
         stored = self.stored.outline
         shape = (len(self.rows), *stored.shape[1:]) if self.kind == "ragged" else self.shape
-        packing = None if any(step.unpacks for step in self.steps) else stored.packing
-        outline = replace(stored, kind=self.kind, shape=shape, dtype=self.dtype, packing=packing)
-        return replace(outline, categories=self.categories, nullable=self.nullable)
+        return replace(
+            stored,
+            kind=self.kind,
+            shape=shape,
+            dtype=self.dtype,
+            meaning=self.meaning(),
+            nullable=self.nullable,
+        )
 
     @property
     def columns(self) -> list[Any] | None:
         """The names of its fields, or of the places on its last axis."""
+        return None if (columns := self._columns()) is None else list(columns.names)
+
+    def meaning(self, labels: bool = False) -> Meaning:
+        """Return what its numbers stand for, with or without the `labels`."""
+        stored = self.stored.meaning if labels else self.stored.outline.meaning
+        axes: tuple[Axis, ...] = ()
+        if stored.axes:
+            kept = (stored.axes[axis].chosen(self.places[axis]) for axis in self.kept_axes)
+            axes = (*[Axis()] * len(self.rows.lead), *kept, *[Axis()] * len(self.added))
+        columns = self._columns() if labels else None
+        if self.categories is not stored.categories:  # Its values have become codes.
+            return Meaning(self.categories, columns=columns, axes=axes)
+        names = self.columns if stored.coded else None
+        coded = {name: stored.coded[name] for name in names or () if name in stored.coded}
+        return replace(stored, coded=coded, columns=columns, axes=axes)
+
+    def _columns(self) -> Columns | None:
         if self.dtype.names:
-            return list(self.dtype.names)
+            return Columns(self.dtype.names)
         if (
             self.added
             or len(self.crop) - 1 not in self.kept_axes
             or self.stored.outline.dtype.names
         ):
-            return self.added_columns
-        names = self.stored.columns
-        return None if names is None else [names[place] for place in self.places[-1]]
+            return None if self.added_columns is None else Columns(tuple(self.added_columns))
+        columns = self.stored.meaning.columns
+        return columns and columns.chosen(self.places[-1])
 
     def wanted(self, held_open: bool) -> Wanted:
         """Return what it needs of each stored row."""

@@ -22,7 +22,8 @@ from ndbatch.arrays import (
     within,
 )
 from ndbatch.views.fields import with_fields
-from ndbatch.views.recipe import Block, Recipe, Step, abridged
+from ndbatch.views.recipe import Recipe, abridged
+from ndbatch.views.step import Block, Step
 
 _USE = "Use a slice, an integer, a list of integers or of names, a mask or `...`."
 
@@ -61,6 +62,8 @@ def on_axis(recipe: Recipe, axis: int, places: int | RowList) -> Recipe:
         )
     if (windows := recipe.windows) and axis == 1 and not isinstance(windows.offsets, int):
         return replace(recipe, rows=replace(windows, offsets=_within(windows.offsets, places)))
+    if isinstance(places, int) and axis == len(recipe.shape) - 1 and not recipe.dtype.names:
+        recipe = _as_column(recipe, places)
     later, kept = axis - 1 - len(recipe.rows.lead), recipe.kept_axes
     if later < len(kept):
         crop = list(recipe.crop)
@@ -83,7 +86,8 @@ def by_name(recipe: Recipe, names: str | list[str]) -> Recipe:
         repr(names) if isinstance(names, str) else abridged(names),
     )
     if recipe.dtype.names:
-        recipe = with_fields(recipe, names)
+        one = _as_column(recipe, places) if isinstance(places, int) else recipe
+        recipe = with_fields(one, names)
     elif recipe.stored.tabular and not recipe.steps:
         own = Recipe.of(recipe.stored.of_columns(names))
         if recipe.windows and own.kind != "dense":
@@ -97,6 +101,12 @@ def by_name(recipe: Recipe, names: str | list[str]) -> Recipe:
     else:
         recipe = on_axis(recipe, len(recipe.shape) - 1, places)
     return recipe.then(f"[{text}]", names)
+
+
+def _as_column(recipe: Recipe, place: int) -> Recipe:
+    """Give a recipe the categories of the one column or field that is being chosen of it."""
+    coded = recipe.meaning().coded if recipe.stored.outline.meaning.coded else {}
+    return replace(recipe, categories=coded.get((recipe.columns or [])[place])) if coded else recipe
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from ndbatch.arrays import DType, RowList, Rows, is_all
 from ndbatch.columns import CsrSpec, RaggedSpec
 from ndbatch.lazy import cached_property
 from ndbatch.sources import Source, wrappers
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
+from ndbatch.views.unpack import Unpack
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +47,16 @@ class Stored(ABC):
     #: Whether it holds an h5py object.
     in_open_file = False
 
-    def __init__(self, name: str, outline: Outline, segments: Sequence[int] | None = None) -> None:
-        self.name, self.outline = name, outline
+    def __init__(
+        self,
+        name: str,
+        outline: Outline,
+        segments: Sequence[int] | None = None,
+        unpack: Unpack | None = None,
+    ) -> None:
+        self.name, self.unpack = name, unpack
+        #: The stored values, without the labels of their meaning.
+        self.outline = replace(outline, meaning=outline.meaning.unlabelled())
         self.segments: Rows = np.array(
             outline.shape[:1] if segments is None else segments, np.int64
         )
@@ -60,9 +70,14 @@ class Stored(ABC):
         """Return what a cache knows it by."""
 
     @cached_property
-    def columns(self) -> list[Any] | None:
-        """The names of the places on its last axis."""
-        return None
+    def meaning(self) -> Meaning:
+        """What its numbers stand for, with the labels."""
+        labelled = self._labelled()
+        return replace(self.outline.meaning, columns=labelled.columns, axes=labelled.axes)
+
+    def _labelled(self) -> Meaning:
+        """Return a meaning that has its labels."""
+        return self.outline.meaning
 
     @property
     def identity(self) -> Hashable:
@@ -73,10 +88,11 @@ class Stored(ABC):
         """Return one column of a table, or a table of several."""
         raise NotImplementedError
 
-    def on_axis(self, axis: int) -> Stored:
-        """Return the same values, with the rows on another axis."""
+    def remade(self, axis: int | None, unpack: bool | None) -> Stored:
+        """Return the same input with its rows on `axis`, or under `unpack`, where one is given."""
+        name, value = ("unpack", unpack) if axis is None else ("axis", axis)
         raise ValueError(
-            f"axis={axis} cannot be applied to {self.name}. Pass axis= to the view() or "
+            f"{name}={value} cannot be applied to {self.name}. Pass {name}= to the view() or "
             "open_hdf5() that it is made from."
         )
 

@@ -11,8 +11,10 @@ import numpy as np
 
 from ndbatch.lazy import cached_property
 from ndbatch.sources import Source, tables, wrappers
+from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.sources.tables.stack import table_dtype
+from ndbatch.views.digest import digest_of
 from ndbatch.views.stored import Stored, Wanted, narrowed
 
 
@@ -22,20 +24,17 @@ class Table(Stored):
     tabular = True
 
     def __init__(self, value: Any) -> None:
-        self._value, dtypes, nullable = value, [], False
-        for place in range(len(self.columns)):
-            dtypes.append(np.dtype(object))
-            with suppress(TypeError, ValueError):
-                own = Outline.of(self.column(place).spec)
-                nullable |= own.nullable
-                if len(own.shape) == 1 and own.categories is None:
-                    dtypes[-1] = own.dtype
+        self._value, objects = value, np.dtype(object)
+        columns = self._openable()
+        dtypes = [each.spec.dtype if each and tables.stacks(each) else objects for each in columns]
+        nullable = any(each and getattr(each.spec, "missing", None) is not None for each in columns)
         shape = (len(value), len(dtypes))
-        outline = Outline("dense", shape, table_dtype(dtypes), None, nullable)
+        outline = Outline("dense", shape, table_dtype(dtypes), self._labelled(), nullable)
         super().__init__(type(value).__name__, outline)
 
     @cached_property
     def columns(self) -> list[Any]:
+        """The names of its columns."""
         return [name for name, _ in self._openers]
 
     def column(self, place: int, title: str = "") -> Source:
@@ -57,10 +56,22 @@ class Table(Stored):
         return narrowed(title, source, replace(wanted, axes=(range(len(wanted.axes[0])),)))
 
     def origin(self) -> Origin:
-        return Origin([self.name, str(self.outline), ascii(self.columns)], None)
+        digests = [each and digest_of(each) for each in self._openable()]
+        return Origin([self.name, str(self.outline), ascii(self.columns), digests], None)
 
     def of_columns(self, names: str | list[str]) -> Stored:
         return _Columns(self, names)
+
+    def _labelled(self) -> Meaning:
+        return tables.meaning_of(self.columns, self._openable())
+
+    def _openable(self) -> list[Source | None]:
+        """Return each column's source, or None for one that is refused."""
+        found: list[Source | None] = [None] * len(self.columns)
+        for place in range(len(found)):
+            with suppress(TypeError, ValueError):
+                found[place] = self.column(place)
+        return found
 
     @cached_property
     def _openers(self) -> list[tuple[Any, tables.Opener]]:
@@ -76,7 +87,7 @@ class _Columns(Stored):
 
     def __init__(self, table: Table, names: str | list[str]) -> None:
         self._table, self._names, self.tabular = table, names, not isinstance(names, str)
-        super().__init__(table.name, Outline.of(self._source.spec))
+        super().__init__(table.name, Outline.of(self._source.spec, self._labelled()))
 
     @cached_property
     def _source(self) -> Source:
@@ -85,15 +96,14 @@ class _Columns(Stored):
             return table.column(place_of[self._names])
         return table.stack(table.name, [place_of[name] for name in self._names])
 
-    @cached_property
-    def columns(self) -> list[Any] | None:
-        return None if isinstance(self._names, str) else self._names
+    def _labelled(self) -> Meaning:
+        return self._source.meaning
 
     def open(self, title: str, wanted: Wanted) -> Source:
         return narrowed(title, self._source, wanted)
 
     def origin(self) -> Origin:
-        return self._table.origin()
+        return Origin([self.name, str(self.outline), digest_of(self._source)], None)
 
     def of_columns(self, names: str | list[str]) -> Stored:
         return _Columns(self._table, names)

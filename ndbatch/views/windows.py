@@ -14,8 +14,9 @@ from ndbatch.sources import Hints, Source
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.derived import Derived
 from ndbatch.views.fillna import held
-from ndbatch.views.recipe import Block, Recipe, Step, abridged
+from ndbatch.views.recipe import Recipe, abridged
 from ndbatch.views.row_maps import LONG_WINDOW, Episodes, Windows
+from ndbatch.views.step import Block, Step
 from ndbatch.views.stored import Stored, Wanted, narrowed
 
 
@@ -140,7 +141,8 @@ def _each_row(recipe: Recipe) -> Episodes:
 
 def _padding(recipe: Recipe, value: Any) -> Array:
     padding = held("pad_value", value, recipe.dtype)
-    if recipe.categories is not None and value not in range(-1, len(recipe.categories)):
+    categories = recipe.categories
+    if categories and not categories.numbered and value not in range(-1, len(categories.names)):
         raise ValueError(
             f"pad_value={value!r} is no code of {recipe.name}. Pass -1, which is a missing value."
         )

@@ -3,8 +3,6 @@ on the path. Records that exist are kept, since they are what users hold.
 """
 
 import bisect
-import importlib
-import inspect
 import itertools
 import json
 import sys
@@ -12,12 +10,10 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import ndbatch
 from ndbatch import NDArrayIter
 from tests.released.inputs import INPUTS
 
 ORDERS = Path(__file__).with_name("chunk_orders.json")
-SIGNATURES = Path(__file__).with_name("signatures.json")
 ARGUMENTS = {"batch_size": 7, "shuffle": "chunks", "last_batch_handle": "roll_over", "seed": 11}
 
 
@@ -54,32 +50,6 @@ def order(inputs):
         return {"decks": counts, "options": options, "state": state, "next": following(it)}
 
 
-def public_names(module):
-    """Yield each exported name and public member, with its object."""
-    for name in module.__all__:
-        item = getattr(module, name)
-        if inspect.ismodule(item):
-            yield from public_names(item)
-            continue
-        yield f"{module.__name__}.{name}", item
-        for owner in item.__mro__[::-1] if inspect.isclass(item) else ():
-            for member, value in vars(owner).items() if "ndbatch" in owner.__module__ else ():
-                special = member.startswith("__") and inspect.isfunction(value)
-                if not member.startswith("_") or (special and member not in _PLUMBING):
-                    yield f"{module.__name__}.{name}.{member}", getattr(item, member)
-
-
-_PLUMBING = {"__init__", "__new__", "__getstate__", "__setstate__", "__getnewargs__", "__replace__"}
-
-
-def signature(item):
-    """Return the parameters, with their kinds and defaults but no types, or None for a value."""
-    if not callable(item):
-        return None
-    parameters = inspect.signature(item).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
-
-
 def add(path, records):
     records |= json.loads(path.read_text()) if path.exists() else {}
     lines = (f"{json.dumps(key)}: {json.dumps(records[key])}" for key in sorted(records))
@@ -92,8 +62,6 @@ def main():
         if not ORDERS.exists() or key_of(name) not in json.loads(ORDERS.read_text()):
             with tempfile.TemporaryDirectory() as folder:
                 add(ORDERS, {key_of(name): order(make(Path(folder)))})
-    for module in (ndbatch, *map(importlib.import_module, sys.argv[1:])):
-        add(SIGNATURES, {name: signature(item) for name, item in public_names(module)})
 
 
 if __name__ == "__main__":

@@ -5,17 +5,19 @@ reading the file's bytes directly. `allow_list` says when that is safe.
 """
 
 from ndbatch.sources.hdf5.contents import FOLDED, Entry, contents, storage_of
+from ndbatch.sources.hdf5.file_sizes import stated_size
 from ndbatch.sources.hdf5.files import (
     HELD_FILES,
-    Files,
     SeenFile,
     items_in,
     open_file,
     seen_files,
     sources_in,
 )
+from ndbatch.sources.hdf5.handle import watched_files
+from ndbatch.sources.hdf5.meanings import meaning_in_wrapper, meaning_of
 from ndbatch.sources.hdf5.open import open_item, recognises
-from ndbatch.sources.hdf5.outlines import columns_of, files_of, origin_of, outline_of
+from ndbatch.sources.hdf5.outlines import files_of, origin_of, outline_of
 from ndbatch.sources.hdf5.stand_ins import stand_in
 from ndbatch.sources.hdf5.worker_files import ready_for_fork, reduce, unpicklable
 
@@ -23,12 +25,12 @@ __all__ = [
     "FOLDED",
     "HELD_FILES",
     "Entry",
-    "Files",
     "SeenFile",
-    "columns_of",
     "contents",
     "files_of",
     "items_in",
+    "meaning_in_wrapper",
+    "meaning_of",
     "open_file",
     "open_item",
     "origin_of",
@@ -39,6 +41,8 @@ __all__ = [
     "seen_files",
     "sources_in",
     "stand_in",
+    "stated_size",
     "storage_of",
     "unpicklable",
+    "watched_files",
 ]

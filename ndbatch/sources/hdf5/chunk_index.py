@@ -93,9 +93,9 @@ def read_chunks(descriptor: int, offsets: Rows, sizes: Rows, lead: int) -> tuple
     return stored, starts[:-1]
 
 
-def stored_raw(dataset: Any, corner: tuple[int, ...], size: int, decoder: Decoder) -> bool:
+def stored_raw(dataset: Any, corner: tuple[int, ...], size: int, chunk_bytes: int) -> bool:
     """Say whether a chunk may be unfiltered though its mask is 0: DONT_FILTER_PARTIAL_CHUNKS."""
-    if size != decoder.chunk_bytes:
+    if size != chunk_bytes:
         return False
     return any(map(int.__gt__, map(int.__add__, corner, dataset.chunks), dataset.shape))
 

@@ -11,6 +11,7 @@ import deflate
 import numpy as np
 
 from ndbatch.arrays import Array
+from ndbatch.sources.frames import require_blosc
 
 _MODULUS = 2**16 - 1
 _WORDS_IN_LINE = 2**10
@@ -33,9 +34,8 @@ def from_imagecodecs(name: str) -> Callable[[int, Any], Any]:
     options = {"numthreads": 1} if name == "blosc" else {}
 
     def decompressed(size: int, data: Any) -> Any:
-        # blosc believes the length in its header, and would read past the end of a short chunk.
-        if name == "blosc" and not 16 <= int.from_bytes(data[12:16], "little") <= len(data):
-            raise ValueError("it is shorter than its blosc header says")
+        if name == "blosc":
+            require_blosc(data)
         try:
             return decode(data, out=bytearray(size), **options)
         except RuntimeError as error:

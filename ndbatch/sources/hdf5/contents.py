@@ -5,23 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import h5py
-import numpy as np
 
-from ndbatch.sources.hdf5 import encodings
+from ndbatch.sources.hdf5 import encodings, netcdf
 from ndbatch.sources.hdf5.files import find
 from ndbatch.sources.hdf5.filters import filters_of
+from ndbatch.sources.hdf5.meanings import meaning_of
 from ndbatch.sources.hdf5.open import checked_matrix
 from ndbatch.sources.hdf5.variable_length import values_dtype
-from ndbatch.sources.packing import ATTRIBUTES
 from ndbatch.text import as_text
 
 #: Fewer alike things than this are listed one by one.
 FOLDED = 4
-_SHOWN_NAMES = 12
 
 
 @dataclass(eq=False)
@@ -52,7 +50,7 @@ class Entry:
             if (member := encodings.member(item, name)) is None:
                 raise KeyError(f"it{encodings.dead_link(item, name)}.")
             item = member
-        return item
+        return netcdf.variable(item) or item
 
 
 def contents(file: Any, key: str = "/") -> list[Entry]:
@@ -62,10 +60,11 @@ def contents(file: Any, key: str = "/") -> list[Entry]:
     while waiting:
         names, item = waiting.pop()
         if item is None or isinstance(item, h5py.Dataset):
-            entries.append(_entry(names, item))
+            entries.append(_entry(names, netcdf.variable(item) or item))
         elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
             seen.add(item)
             members = sorted(item, key=lambda name: encodings.natural(as_text(name)))
+            members = [name for name in members if not as_text(name).startswith(netcdf.RENAMED)]
             if _is_input(item):
                 entries.append(_entry(names, item))
                 members = [name for name in members if name not in encodings.MEMBERS]
@@ -79,23 +78,11 @@ def contents(file: Any, key: str = "/") -> list[Entry]:
 
 
 def storage_of(item: Any) -> Iterator[str]:
-    """Yield a line for each dataset of an input, and for what its values stand for."""
+    """Yield a line for each dataset of an input."""
     for name, dataset in _datasets(item):
         chunks = f"chunks {dataset.chunks}" if dataset.chunks else "no chunks"
         words = f"{dataset.shape} {_type(dataset)}, {chunks}, {_filters(dataset)}"
         yield f"{name}: {words}" if name else words
-    if packing := _packing(item):
-        yield f"packing: {packing}"
-    categorical = encodings.categorical(item)
-    names = (
-        encodings.old_categories(item)
-        if isinstance(item, h5py.Dataset)
-        else categorical and categorical[1]
-    )
-    if isinstance(names, h5py.Dataset) and names.ndim == 1 and names.dtype.itemsize < 2**16:
-        shown = [as_text(name) for name in names[:_SHOWN_NAMES].tolist()]
-        more = f" and {len(names) - len(shown):,} more" * (len(names) > len(shown))
-        yield f"categories: {[n[:60] if isinstance(n, str) else n for n in shown]}{more}"
 
 
 def _is_input(group: Any) -> bool:
@@ -121,7 +108,7 @@ def _entry(names: tuple[Any, ...], item: Any) -> Entry:
             d.shape == (),
             bool(d.chunks),
             _filters(d),
-            _packing(d),
+            _meaning(d),
         )
         for name, d in datasets.items()
     ]
@@ -172,13 +159,9 @@ def _filters(dataset: Any) -> str:
     return " + ".join(entry.name for entry in filters_of(dataset)) or "no filters"
 
 
-def _packing(item: Any) -> str:
-    found = []
-    for name in ATTRIBUTES:
-        if isinstance(item, h5py.Dataset) and name in item.attrs:
-            try:
-                values = np.ravel(item.attrs[name])[:4]
-                found.append(f"{name}={', '.join(map(str, values)):.60}")
-            except (OSError, TypeError):
-                found.append(f"{name} that cannot be read")
-    return "; ".join(found)
+def _meaning(item: Any) -> tuple[str, ...]:
+    """The files of an atlas are alike, whichever cell types each of them has."""
+    try:
+        return (*replace(meaning_of("", item, 0), categories=None, coded={}).lines(),)
+    except (OSError, TypeError, ValueError):
+        return ()

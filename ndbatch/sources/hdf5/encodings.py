@@ -29,7 +29,7 @@ def members(group: Any) -> str:
 
 def categorical(item: Any) -> tuple[Any, Any] | None:
     """Return the datasets of a categorical's codes and names, if `item` is one."""
-    if not isinstance(item, h5py.Group) or _text(item, "encoding-type") != "categorical":
+    if not isinstance(item, h5py.Group) or text(item, "encoding-type") != "categorical":
         return None
     codes, names = member(item, "codes"), member(item, "categories")
     # pandas' newer strings are written as a group of values and a mask.
@@ -39,7 +39,7 @@ def categorical(item: Any) -> tuple[Any, Any] | None:
 
 def nullable(item: Any) -> tuple[Any, Any] | None:
     """Return the datasets of a nullable column's values and mask, if `item` is one."""
-    kind = _text(item, "encoding-type") if isinstance(item, h5py.Group) else None
+    kind = text(item, "encoding-type") if isinstance(item, h5py.Group) else None
     if not (kind and kind.startswith("nullable-")):
         return None
     found = member(item, "values"), member(item, "mask")
@@ -103,7 +103,7 @@ def is_matrix(item: Any) -> bool:
 def matrix_shape(title: str, group: Any) -> tuple[int, ...]:
     """Return the shape of the CSR matrix in `group`, or say why it has none."""
     if is_matrix(group):
-        kind = _text(group, "encoding-type") or _text(group, "h5sparse_format")
+        kind = text(group, "encoding-type") or text(group, "h5sparse_format")
         shape = group.attrs.get("shape", group.attrs.get("h5sparse_shape"))
         if kind in ("csr_matrix", "csr") and shape is not None:
             return _shape(title, group, shape)
@@ -136,7 +136,8 @@ def _shape(title: str, group: Any, stored: Any) -> tuple[int, ...]:
     return tuple(map(int, numbers.tolist()))
 
 
-def _text(item: Any, attribute: str) -> str | None:
+def text(item: Any, attribute: str) -> str | None:
+    """Return an attribute, if it is text."""
     value = item.attrs.get(attribute)
     value = value.decode(errors="replace") if isinstance(value, bytes) else value
     return value if isinstance(value, str) else None

@@ -15,24 +15,13 @@ import h5py
 
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.handle import Handle, absolute, changed, reopening, stamp
+from ndbatch.sources.hdf5.netcdf import RENAMED
 from ndbatch.sources.hdf5.open import open_item
 from ndbatch.sources.protocol import Source
 from ndbatch.text import printable
 
 #: An iterator holds this many of an input's files open, and opens the others for each read.
 HELD_FILES = 16
-
-
-class Files:
-    """What `open_hdf5` returned in version 0.1. Users' pickles name this class."""
-
-    paths: tuple[str, ...]
-    key: str
-    shape: tuple[int, ...]
-    _stamps: tuple[tuple[int, int], ...]
-
-    def __len__(self) -> int:
-        return self.shape[0]
 
 
 class SeenFile(NamedTuple):
@@ -49,8 +38,6 @@ class SeenFile(NamedTuple):
 
 def seen_files(given: Any) -> tuple[SeenFile, ...]:
     """Return the files that a path, a list of paths or a glob names."""
-    if isinstance(given, Files):
-        return tuple(map(SeenFile, given.paths, given._stamps))
     paths = _paths(given)
     for path in paths:
         if not os.path.isfile(path):
@@ -149,7 +136,9 @@ def _matches(file: Any, path: str, pattern: str) -> list[str]:
         return []
     if (named := encodings.link(group, pattern) is not None) or glob.escape(pattern) == pattern:
         return [pattern] * named
-    return [name for name in group if isinstance(name, str) and fnmatch.fnmatchcase(name, pattern)]
+    # A variable that netCDF has renamed is reached through the name that it gives way to.
+    names = (name for name in group if isinstance(name, str) and not name.startswith(RENAMED))
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
 def _paths(given: Any) -> list[str]:

@@ -166,7 +166,7 @@ class ChunkedDataset(GroupedDataset):
             for number in range(len(bands) * math.prod(tile.counts)):
                 corner = self._corner(bands, tile, number)
                 mask, stored = dataset.id.read_direct_chunk(corner)
-                raw = stored_raw(dataset, corner, len(stored), self._decoder)
+                raw = stored_raw(dataset, corner, len(stored), self._decoder.chunk_bytes)
                 chunks.append(None if raw else stored)
                 masks.append(mask)
         return chunks, masks

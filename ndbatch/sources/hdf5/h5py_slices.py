@@ -10,8 +10,8 @@ from collections.abc import Iterable
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, picked, rows_first, runs_of, spelled_out
-from ndbatch.columns import DenseSpec, object_bytes
+from ndbatch.arrays import Array, RowList, Rows, picked, ranges, rows_first, runs_of, spelled_out
+from ndbatch.columns import Column, DenseSpec, object_bytes
 from ndbatch.sources.hdf5.grouped import STRIDE, GroupedDataset, groups_holding
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import StoredPlaces
@@ -55,8 +55,9 @@ class SlicedDataset(GroupedDataset):
             # The chunk holds only the objects' addresses, so it is cheap to read in several groups.
             rows = max(1, min(rows, _OBJECT_GROUP_BYTES // max(1, row_bytes)))
         chunk_bytes = self._divide(rows, row_bytes, trailing)
+        lost = handle.linked and handle.linked.first_fault
         hints = Hints(
-            f"HDF5 through h5py, because {reason}",
+            f"HDF5 through h5py, because {reason}" + f"; some rows are lost: {lost}" * bool(lost),
             paged=handle.lends_descriptor,
             # A virtual dataset's values, or external ones, are in files that we do not watch.
             stable=handle.read_only and not dataset.is_virtual and not dataset.external,
@@ -70,7 +71,7 @@ class SlicedDataset(GroupedDataset):
     def read_into(self, rows: RowList, out: Array) -> None:
         if self._tiles is None:  # A row may be far wider than any crop that is read of it.
             trailing = self.spec.shape[1 : len(self._chunk)]
-            with self._handle.opened() as dataset:
+            with self._handle.opened((0, range(0))) as dataset:
                 count = math.prod(grid(trailing, self._chunk[1:]))
                 require_some_chunks("The input", dataset, _CHUNK_BYTES * count)
             self._tiles = list(tiles(trailing, self._chunk[1:], self._tile_chunks))
@@ -87,9 +88,14 @@ class SlicedDataset(GroupedDataset):
         twin._decodes = False
         return twin
 
+    def take_runs(self, starts: Rows, stops: Rows) -> Column:
+        if self._handle.linked:  # Whole groups may have rows that are lost, and not wanted.
+            return self.take(ranges(starts, stops))
+        return super().take_runs(starts, stops)
+
     def read_whole(self, groups: Rows, out: Array) -> None:
         length = self.groups.rows
-        with self._handle.opened((0, groups[0] * length, (groups[-1] + 1) * length)) as dataset:
+        with self._handle.opened() as dataset:
             self._verifier.verify(dataset, groups)
             for low, high in runs_of(groups - np.arange(len(groups))):
                 found = dataset[groups[low] * length : (groups[high - 1] + 1) * length]
@@ -104,7 +110,7 @@ class SlicedDataset(GroupedDataset):
 
     def _read_tiles(self, rows: RowList, needed: Iterable[Tile], out: Array) -> None:
         groups, axis, done = groups_holding(rows, self.groups.rows), self._axis, 0
-        with self._handle.opened((axis, int(rows[0]), int(rows[-1]))) as dataset:
+        with self._handle.opened((axis, rows)) as dataset:
             self._verifier.verify(dataset, groups_holding(rows, self._chunk[0]))
             # One slice serves each run of neighbouring groups.
             for _, high in runs_of(groups - np.arange(len(groups))):

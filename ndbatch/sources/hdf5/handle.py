@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import weakref
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -10,15 +12,27 @@ from typing import Any
 
 import h5py
 
+from ndbatch.arrays import RowList
 from ndbatch.sources.hdf5.encodings import name
-from ndbatch.sources.hdf5.file_sizes import is_cut, size_of_file_object
+from ndbatch.sources.hdf5.file_sizes import (
+    file_object,
+    is_cut,
+    members_of,
+    size_of_file_object,
+    stated_size,
+    was_cut,
+)
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
+from ndbatch.sources.watched import WatchedPath
 from ndbatch.storage import DamagedChunk
 from ndbatch.text import printable
 
 #: h5py's re-entrant lock around libhdf5, which is not thread-safe. Some of h5py's low-level calls,
 #: such as `read_direct_chunk`, do not take it themselves.
 H5PY_LOCK = h5py._objects.phil
+
+# The last two are from a compressed stream that is cut short or damaged.
+_FAILED_READS = (OSError, RuntimeError, EOFError, zlib.error)
 
 if hasattr(os, "register_at_fork"):
     # A child forked while one of our threads is inside h5py would inherit its lock, taken for
@@ -40,7 +54,7 @@ class Handle:
         #: For building a source. Reading it goes through `opened`.
         self.dataset = dataset
         file = dataset.file  # For an external link, this is the file that holds the data.
-        self._name, self.shape = name(dataset), dataset.shape
+        self._name, self.shape = name(dataset), getattr(dataset, "shape", None) or ()
         self.identity: Hashable = file.id.fileno
         self.driver: str = file.driver
         # `file.mode` will not do: a SWMR reader says "r" while chunks move.
@@ -53,7 +67,13 @@ class Handle:
         elif self.driver == "stdio" or not self.held_open:
             self._target = absolute(file.filename)
         self._stat = self._stat_now()
-        self._measure = size_of_file_object(file) if self.driver == "fileobj" else None
+        stream = file_object(file) if self.driver == "fileobj" else None
+        self._measure = None if stream is None else size_of_file_object(stream)
+        self._stream = stream if self.read_only else None
+        self._stream_stamp = _stamp_of(self._stream)
+        self._members = [
+            WatchedPath(self._name, path) for path in self.read_only * members_of(file)
+        ]
         self._size = self._size_of(self._stat)
         #: The other files that hold its values, if there are any.
         self.linked: LinkedFiles | None = None
@@ -61,6 +81,10 @@ class Handle:
             follows_a_writer = file.id.get_intent() & h5py.h5f.ACC_SWMR_READ
             if self.read_only or (follows_a_writer and is_cut(dataset, 0, self._size)):
                 raise self._shrunk(believed, self._size)
+            if isinstance(self._target, int):
+                stated = stated_size(self._target, self.user_block)
+                if was_cut(dataset, stated, self._size):
+                    raise self._shrunk(stated or believed, self._size)
 
     def __str__(self) -> str:
         return self._name
@@ -93,12 +117,11 @@ class Handle:
             if size < self._size and (self.read_only or is_cut(self.dataset, self._size, size)):
                 raise self._shrunk(self._size, size)
             self._size = size
-        if (
-            size is not None
-            and self.read_only
-            and now
-            and self._stat
-            and stamp(now) != stamp(self._stat)
+        for member in self._members:
+            member.check()
+        by_path = size is not None and self.read_only
+        if (by_path and now and self._stat and stamp(now) != stamp(self._stat)) or (
+            self._stream_stamp and _stamp_of(self._stream) not in (None, self._stream_stamp)
         ):
             raise OSError(
                 f"Cannot read {self}: the file has been written to since the iterator was "
@@ -153,10 +176,10 @@ class Handle:
         self.check()
 
     @contextmanager
-    def opened(self, rows: tuple[int, int, int] | None = None) -> Iterator[Any]:
+    def opened(self, rows: tuple[int, RowList] | None = None) -> Iterator[Any]:
         """Lend the dataset under h5py's lock, and check its files before and after.
 
-        `rows` are an axis and the first and last place on it that is read, if that is not all.
+        `rows` are an axis and the ascending places on it that are read, if those are not all.
         """
         self.check()
         try:
@@ -173,7 +196,7 @@ class Handle:
                         self.linked.check(dataset, rows)
         except Exception as error:
             self.check()
-            if isinstance(error, OSError | RuntimeError) and str(self) not in str(error):
+            if isinstance(error, _FAILED_READS) and str(self) not in str(error):
                 raise OSError(f"Cannot read {self}: {printable(error)}") from error
             raise
         self.check()
@@ -246,6 +269,33 @@ class _ReopenedHandle(Handle):
         return FileIO(self._target)
 
 
+class _FoundHandle(Handle):
+    """A dataset or a group that other code reads, and may close or drop."""
+
+    def __init__(self, title: str, item: Any) -> None:
+        super().__init__(item)
+        if isinstance(item, h5py.Dataset) and (item.is_virtual or item.external):
+            self.linked, self.identity = LinkedFiles(item), id(item)
+        self._name, self._item = f"{title}, {self._name}", weakref.ref(item)
+        self.dataset = weakref.proxy(item)
+
+    def check(self) -> None:
+        with H5PY_LOCK:
+            if item := self._item():
+                super().check()
+                try:
+                    if self.linked is not None:
+                        self.linked.check(item, None)
+                except OSError as error:
+                    raise OSError(f"Cannot read {self}: {printable(error)}") from None
+
+
+def watched_files(title: str, item: Any) -> list[Handle]:
+    """Return what watches the file of an h5py object that is read by other code."""
+    with H5PY_LOCK:
+        return [_FoundHandle(title, item)] if item else []
+
+
 @contextmanager
 def reopening(file: Any) -> Iterator[Callable[[Any], Handle]]:
     """Lend a maker of handles that outlive `file`, and then close it."""
@@ -269,6 +319,14 @@ def absolute(path: str) -> str:
 def stamp(stat: os.stat_result) -> tuple[int, int]:
     """Return what changes when a file is written, and is the same on every machine that sees it."""
     return stat.st_size, stat.st_mtime_ns
+
+
+def _stamp_of(stream: Any) -> tuple[int, int] | None:
+    """Return the stamp of the file beneath a Python file object, if there is one."""
+    try:
+        return stamp(os.fstat(stream.fileno()))
+    except (AttributeError, OSError, ValueError):
+        return None
 
 
 def changed(what: str) -> OSError:

@@ -8,14 +8,15 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
+from ndbatch.arrays import RowList, Rows, spelled_out
 from ndbatch.descriptors import open_twin
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.text import printable
@@ -32,25 +33,64 @@ class _File:
     keys: set[str] = field(default_factory=set)
 
 
+class _Beneath(NamedTuple):
+    """The files that some values are in, and the first reason why any cannot be read."""
+
+    paths: set[str]
+    faults: list[str]
+
+    def joined(self, others: Iterable[_Beneath]) -> _Beneath:
+        """Return it together with these."""
+        paths, faults = zip(self, *others, strict=True)
+        return _Beneath(set[str]().union(*paths), next(filter(None, faults), []))
+
+
+class _Places(NamedTuple):
+    """Blocks of places on one axis, `stride` apart, as HDF5 selects them."""
+
+    start: int
+    stride: int
+    blocks: int
+    length: int
+
+    def has_any(self, places: Rows) -> bool:
+        """Say whether any of these is among them. A count or a length may be unlimited."""
+        after = places[places >= self.start] - self.start
+        block, inside = np.divmod(after, self.stride) if self.blocks > 1 else (0, after)
+        return bool(np.any((block < float(self.blocks)) & (inside < float(self.length))))
+
+
 class LinkedFiles:
     """What a dataset draws on. `visit` is called with each dataset that is a source of it."""
 
     def __init__(self, dataset: Any, visit: Callable[[Any], object] = id) -> None:
-        #: What cannot be read, in words.
-        self.faults: list[str] = []
+        # What cannot be read, in words, with the places on each axis that it would fill.
+        self._lost: list[tuple[str, list[_Places]]] = []
         self._files: dict[str, _File] = {}
         self._visit = visit
-        # The paths beneath each source that has been followed, by its file and its key.
-        self._followed: dict[tuple[str, str], set[str]] = {}
+        # What is beneath each source that has been followed, by its file and its key.
+        self._followed: dict[tuple[str, str], _Beneath] = {}
         whole = [0] * dataset.ndim, dataset.shape or ()
-        boxes = {path: [whole] for path in self._external(dataset)}
+        external, sound = self._external(dataset)
+        boxes = {path: [whole] for path in external.paths}
+        everywhere = [_Places(0, 1, length, 1) for length in dataset.shape or ()]
+        if external.faults and everywhere:
+            first = sound * len(dataset) // (dataset.size * dataset.id.get_type().get_size())
+            rest = _Places(first, 1, len(dataset) - first, 1)
+            self._lost.append((external.faults[0], [rest, *everywhere[1:]]))
         properties = dataset.id.get_create_plist()
-        for number, paths in enumerate(self._sources(dataset, ())):
+        for number, (paths, faults) in enumerate(self._sources(dataset, ())):
             box = whole
             with suppress(OSError, RuntimeError, ValueError):  # An unlimited selection has none.
                 box = properties.get_virtual_vspace(number).get_select_bounds() or whole
             for path in paths:
                 boxes.setdefault(path, []).append(box)
+            if faults:
+                places = [_Places(a, 1, b + 1 - a, 1) for a, b in zip(*box, strict=True)]
+                with suppress(OSError, RuntimeError, ValueError):  # Or it is of no regular form.
+                    pattern = properties.get_virtual_vspace(number).get_regular_hyperslab()
+                    places = list(map(_Places, *pattern))
+                self._lost.append((faults[0], places))
         self.paths = list(boxes)
         # For each path, the first and the last place of the dataset that it fills, on every axis.
         ends = [np.array(each, np.uint64) for each in boxes.values()]
@@ -61,11 +101,21 @@ class LinkedFiles:
             len(ends), dataset.ndim
         )
 
-    def check(self, dataset: Any, rows: tuple[int, int, int] | None) -> None:
-        """Raise if one has been cut short. `rows` are an axis, and a first and last place on it."""
+    @property
+    def first_fault(self) -> str:
+        """Why some of the dataset cannot be read, if that is so."""
+        return self._lost[0][0] if self._lost else ""
+
+    def check(self, dataset: Any, rows: tuple[int, RowList] | None) -> None:
+        """Raise if one is missing or cut short. `rows` are an axis, and ascending places on it."""
         paths = self.paths
+        if rows is not None and not len(rows[1]):
+            return
+        for fault, places in self._lost:
+            if rows is None or places[rows[0]].has_any(spelled_out(rows[1])):
+                raise OSError(f"{fault}. Restore that file, or leave its rows out with rows=.")
         if rows is not None:
-            axis, first, last = rows
+            axis, first, last = rows[0], int(rows[1][0]), int(rows[1][-1])
             read = (self._firsts[:, axis] <= last) & (self._lasts[:, axis] >= first)
             paths = [paths[place] for place in np.flatnonzero(read).tolist()]
         for path in paths:
@@ -85,20 +135,23 @@ class LinkedFiles:
         file.stat = now
         return ""
 
-    def _external(self, dataset: Any) -> set[str]:
-        paths, left = set(), (dataset.size or 0) * dataset.id.get_type().get_size()
+    def _external(self, dataset: Any) -> tuple[_Beneath, int]:
+        """Return the files of external storage, and the bytes before the first that they lack."""
+        found, done = _Beneath(set(), []), 0
+        sound = total = (dataset.size or 0) * dataset.id.get_type().get_size()
         for name, offset, size in dataset.external or ():
             prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
             if os.path.isfile(path := os.path.join(prefix, name)):  # libhdf5 says if it is not.
-                paths.add(path)
-                stat = self._files.setdefault(path, _File(os.stat(path))).stat
-                if left > 0 and stat.st_size < offset + min(size, left):
-                    self.faults.append(f"its external file {path!r} is too short")
-            left -= size
-        return paths
+                found.paths.add(path)
+                held = self._files.setdefault(path, _File(os.stat(path))).stat.st_size - offset
+                if done < total and held < min(size, total - done):
+                    found.faults.append(f"its external file {path!r} is too short")
+                    sound = min(sound, done + max(0, held))
+            done += size
+        return found, sound
 
-    def _sources(self, dataset: Any, above: tuple[Any, ...]) -> list[set[str]]:
-        """Return the paths that each mapping of a virtual dataset draws on."""
+    def _sources(self, dataset: Any, above: tuple[Any, ...]) -> list[_Beneath]:
+        """Return what each mapping of a virtual dataset draws on."""
         if not dataset.is_virtual:
             return []
         if dataset.id in above or len(above) > _MOST_DEPTH:
@@ -118,27 +171,29 @@ class LinkedFiles:
             for path in places[name]:
                 if (path, key) not in self._followed:
                     self._followed[path, key] = self._follow(dataset, path, key, name != ".", above)
-            found.append(set[str]().union(*(self._followed[path, key] for path in places[name])))
+            missing = [f"its source file {name!r} is missing"] * (
+                not places[name] and "%b" not in name
+            )
+            followed = (self._followed[path, key] for path in places[name])
+            found.append(_Beneath(set(), missing).joined(followed))
         return found
 
     def _follow(
         self, dataset: Any, path: str, key: str, elsewhere: bool, above: tuple[Any, ...]
-    ) -> set[str]:
+    ) -> _Beneath:
         try:
             file = _opened(path, dataset) if elsewhere else dataset.file
         except OSError as error:
-            self.faults.append(f"its source {path!r} cannot be opened ({printable(error)})")
-            return set()
+            return _Beneath(set(), [f"its source {path!r} cannot be opened ({printable(error)})"])
         source = encodings.member(file, key.replace("%b", "0").replace("%%", "%"))
         if not isinstance(source, h5py.Dataset):
-            self.faults += [f"its source {path!r} has no {key!r}"] * ("%b" not in key)
-            return set()
+            return _Beneath(set(), [f"its source {path!r} has no {key!r}"] * ("%b" not in key))
         self._visit(source)
-        paths = self._external(source).union(*self._sources(source, (*above, dataset.id)))
+        found = self._external(source)[0].joined(self._sources(source, (*above, dataset.id)))
         if source.file != dataset.file:  # Behind an external link, that is yet another file.
-            paths.add(holder := path if source.file == file else _path_of(source.file))
+            found.paths.add(holder := path if source.file == file else _path_of(source.file))
             self._files.setdefault(holder, _File(os.stat(holder))).keys.add(source.name)
-        return paths
+        return found
 
     def _located(self, dataset: Any, own: str, name: str) -> list[str]:
         """Look for a source where libhdf5 does."""
@@ -154,7 +209,6 @@ class LinkedFiles:
             re.sub("%([%b])", lambda m: m[1].replace("b", "[0-9]*"), glob.escape(p)) for p in places
         )
         found = next(filter(None, map(glob.glob, patterns)), [])
-        self.faults += [f"its source file {name!r} is missing"] * (not found and "%b" not in name)
         return list(map(os.path.abspath, found))
 
 

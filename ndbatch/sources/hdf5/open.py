@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndbatch.arrays import index_dtype
-from ndbatch.columns import DenseSpec
-from ndbatch.sources.hdf5 import allow_list, encodings, sizes
+from ndbatch.arrays import Array, index_dtype, rows_first
+from ndbatch.sources.hdf5 import allow_list, encodings, netcdf, sizes
 from ndbatch.sources.hdf5.chunk_index import locate_chunks, require_listable
 from ndbatch.sources.hdf5.filtered_chunks import ChunkedDataset
 from ndbatch.sources.hdf5.filters import Decoder, load_plugins, require_filters
@@ -22,14 +20,17 @@ from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.hdf5.memory_map import CHUNKS_ROUTE, MappedChunks, MappedDataset
 from ndbatch.sources.hdf5.variable_length import RaggedDataset, values_dtype
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
+from ndbatch.sources.join import join
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.matrix import MatrixSource
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.memory.csr import check_form, check_pointer_count
-from ndbatch.sources.packing import Packing
+from ndbatch.sources.nullable import with_mask
 from ndbatch.sources.protocol import Source
+from ndbatch.sources.ragged import ragged_source
 from ndbatch.sources.tiles import grid
-from ndbatch.text import as_text, printable
+from ndbatch.sources.wrappers import lengthened
+from ndbatch.text import printable
 
 CATEGORICAL_ROUTE = "HDF5 categorical, with its codes held in memory"
 
@@ -53,7 +54,7 @@ def open_unindexed(title: str, dataset: Any) -> Source | None:
     if values_dtype(dataset) is not None:
         require_filters(handle)
         return None
-    return _annotated(title, _dataset(title, handle, "N", indexed=False), dataset, named=False)
+    return _variable(title, handle, "N", indexed=False)
 
 
 def checked_matrix(title: str, group: Any) -> tuple[int, ...]:
@@ -71,32 +72,48 @@ def checked_matrix(title: str, group: Any) -> tuple[int, ...]:
 
 
 def opened_item(title: str, value: Any) -> Any:
-    """Return the h5py dataset or group that `value` is, unless its file has been closed."""
+    """Return the h5py dataset or group that `value` stands for, unless its file is closed."""
     if not (item := _unwrapped(value)).id.valid:
         raise ValueError(
             f"{title} is in an HDF5 file that has been closed. Keep the file open for as long as "
             "the iterator is used."
         )
-    return item
+    if (variable := netcdf.variable(item)) is None:
+        raise ValueError(
+            f"{title}, {encodings.name(item)}, is a netCDF dimension, and has no values. Name a "
+            "variable."
+        )
+    return variable
 
 
-def category_names(title: str, dataset: Any) -> list[Any]:
-    """Return the names that a categorical's codes stand for."""
-    return list(map(as_text, _for_h5py(title, dataset).read(()).tolist()))
+def read_whole(title: str, dataset: Any) -> Array:
+    """Return all of a dataset that has to be held in memory, such as a list of names."""
+    values: Array = _for_h5py(title, dataset).read(())
+    return values
 
 
 def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) -> Source:
     if categorical := encodings.categorical(value):
         codes, names = categorical
-        return _categorical(title, _for_h5py(title, codes), category_names(title, names))
+        title = f"{title}, {encodings.name(codes)},"
+        return CategoricalSource(title, read_whole(title, codes), len(names), CATEGORICAL_ROUTE)
     if nullable := encodings.nullable(value):
-        return _nullable(title, _checked(title, hold(nullable[0])), _for_h5py(title, nullable[1]))
+        values = _dataset(title, _checked(title, hold(nullable[0])), "N")
+        return with_mask(
+            f"{title}, {encodings.name(value)},", values, read_whole(title, nullable[1])
+        )
     if isinstance(value, h5py.Dataset):
         handle = _typed(title, hold(value))
         if (dtype := values_dtype(value)) is None:
-            return _annotated(title, _dataset(title, handle, layout), value)
+            return _variable(title, handle, layout)
         require_filters(handle)
-        return RaggedDataset(title, handle, dtype, layout)
+        source = RaggedDataset(title, handle, dtype, layout)
+        if not (lacking := netcdf.full_shape(value)[0] - len(value)):
+            return source
+        empty = ragged_source(
+            np.zeros(0, dtype), np.zeros(lacking + 1, np.int64), np.zeros((), dtype)
+        )
+        return join([source, empty], "stretches")
     shape = checked_matrix(title, value)
     data, indices = (
         _dataset(title, _checked(title, hold(value[name])), "N") for name in ("data", "indices")
@@ -115,38 +132,13 @@ def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) 
     return MatrixSource(title, shape, layout, (data, indices), pointers)
 
 
-def _annotated(title: str, source: Source, dataset: Any, named: bool = True) -> Source:
-    """Note on a dataset's source what its attributes say that the values stand for."""
-    assert isinstance(source.spec, DenseSpec)
-    if named and (names := encodings.old_categories(dataset)) is not None:
-        source.spec = replace(source.spec, categories=category_names(title, names))
-    if packing := Packing.of(dataset.attrs, source.spec.dtype):
-        note = f"stored with {' and '.join(packing.names)}, for open_hdf5(unpack=True) to apply"
-        source.hints = replace(source.hints, route=f"{source.hints.route}; {note}")
-    return source
-
-
-def _nullable(title: str, values: Handle, mask: Handle) -> Source:
-    source, missing = _dataset(title, values, "N"), mask.read(()).astype(bool)
-    if missing.shape != source.spec.shape:
-        raise ValueError(
-            f"{title}, {mask}, has shape {missing.shape}, and its values {source.spec.shape}. "
-            "Write the file again."
-        )
-    assert isinstance(source.spec, DenseSpec)
-    source.spec = replace(source.spec, missing=missing if missing.any() else None)
-    return source
-
-
-def _categorical(title: str, codes: Handle, categories: list[Any]) -> Source:
-    values = codes.read(())
-    plain = values.ndim == 1 and values.dtype.kind in "iu"
-    if not plain or values.min(initial=0) < -1 or (values >= len(categories)).any():
-        raise ValueError(
-            f"{title}, {codes}, does not hold one code a row from -1 to {len(categories) - 1}, "
-            "as its categories require. Write the file again."
-        )
-    return CategoricalSource(values, categories, CATEGORICAL_ROUTE)
+def _variable(title: str, handle: Handle, layout: str, indexed: bool = True) -> Source:
+    """Return a dense dataset's source, at the length that netCDF4 would give it."""
+    source, dataset = _dataset(title, handle, layout, indexed), handle.dataset
+    if (shape := netcdf.full_shape(dataset)) == dataset.shape:
+        return source
+    shape = rows_first((*shape, *dataset.dtype.shape), batch_axis(title, source.spec.shape, layout))
+    return lengthened(source, shape, netcdf.fill_value(dataset))
 
 
 def _unwrapped(value: Any) -> Any:
@@ -164,13 +156,6 @@ def _typed(title: str, handle: Handle) -> Handle:
     sizes.require_chunks(title, dataset := handle.dataset)
     if dataset.is_virtual or dataset.external:
         handle.linked = LinkedFiles(dataset, load_plugins)
-        if faults := list(dict.fromkeys(handle.linked.faults)):
-            others = f" (and {len(faults) - 1} more such faults)" * (len(faults) > 1)
-            warnings.warn(
-                f"Some values of {title}, {handle}, will read as fill values or zeros, because "
-                f"{faults[0]}{others}. Restore that file, or leave its rows out.",
-                stacklevel=2,
-            )
     return handle
 
 

@@ -3,62 +3,54 @@
 from __future__ import annotations
 
 import os
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ndbatch.arrays import native, rows_first
-from ndbatch.sources.genes import gene_names
-from ndbatch.sources.hdf5 import encodings
+from ndbatch.sources.hdf5 import encodings, netcdf
 from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
-from ndbatch.sources.hdf5.open import category_names, checked_matrix, opened_item
+from ndbatch.sources.hdf5.meanings import meaning_of
+from ndbatch.sources.hdf5.open import checked_matrix, opened_item
 from ndbatch.sources.hdf5.variable_length import values_dtype
 from ndbatch.sources.layouts import row_axis
 from ndbatch.sources.outline import Origin, Outline
-from ndbatch.sources.packing import Packing
 
 
-def outline_of(title: str, value: Any, axis: int, with_categories: bool = True) -> Outline:
-    """Return the form that `value` is delivered in, if its rows are on `axis`."""
+def outline_of(title: str, value: Any, axis: int, labels: bool = False) -> Outline:
+    """Return the form that `value` is stored in, if its rows are on `axis`."""
     with H5PY_LOCK:
         item = opened_item(title, value)
-        if categorical := encodings.categorical(item):
-            row_axis(encodings.name(item), "dense", categorical[0].shape, axis)
-            names = category_names(title, categorical[1]) if with_categories else []
-            return Outline("dense", categorical[0].shape, np.dtype(np.int64), names)
-        nullable = encodings.nullable(item)
-        if isinstance(item, h5py.Group) and not nullable:
-            shape = checked_matrix(title, item)
-            row_axis(encodings.name(item), "sparse", shape, axis)
-            return Outline("sparse", shape, native(item["data"].dtype))
-        return _dataset(title, nullable[0] if nullable else item, axis, bool(nullable))
+        outline, axis = _form(title, item, axis)
+        return replace(outline, meaning=meaning_of(title, item, axis, labels))
 
 
-def _dataset(title: str, item: Any, axis: int, nullable: bool) -> Outline:
+def _form(title: str, item: Any, axis: int) -> tuple[Outline, int]:
+    """Return an outline without its meaning, and `axis` as counted from the first."""
+    if categorical := encodings.categorical(item):
+        row_axis(encodings.name(item), "dense", categorical[0].shape, axis)
+        return Outline("dense", categorical[0].shape, np.dtype(np.int64)), 0
+    nullable = encodings.nullable(item)
+    if isinstance(item, h5py.Group) and not nullable:
+        shape = checked_matrix(title, item)
+        row_axis(encodings.name(item), "sparse", shape, axis)
+        return Outline("sparse", shape, native(item["data"].dtype)), 0
+    item = nullable[0] if nullable else item
     if not getattr(item, "shape", None):
         raise ValueError(
             f"{item.name!r} of {item.file.filename!r} is a scalar or a type, so it has no rows. "
             "Name a dataset with at least one axis."
         )
+    shape, stored = (*netcdf.full_shape(item), *item.dtype.shape), item.dtype.base
     if (values := values_dtype(item)) is not None:
-        row_axis(encodings.name(item), "ragged", item.shape, axis)
-        return Outline("ragged", (item.shape[0], 0), values)
-    shape, stored = (*item.shape, *item.dtype.shape), item.dtype.base
-    shape = rows_first(shape, row_axis(encodings.name(item), "dense", shape, axis))
+        row_axis(encodings.name(item), "ragged", shape, axis)
+        return Outline("ragged", (shape[0], 0), values), 0
+    axis = row_axis(encodings.name(item), "dense", shape, axis)
     dtype = np.dtype(object) if h5py.check_string_dtype(stored) else stored
-    linked = encodings.old_categories(item)
-    names = None if linked is None else category_names(title, linked)
-    return Outline("dense", shape, dtype, names, nullable, Packing.of(item.attrs, dtype))
-
-
-def columns_of(title: str, value: Any, count: int) -> list[str] | None:
-    """Return the names of a matrix's `count` columns, if its file has them."""
-    with H5PY_LOCK:
-        item = opened_item(title, value)
-        return gene_names(partial(encodings.member, item.file), item.name or "", count)
+    return Outline("dense", rows_first(shape, axis), dtype, nullable=bool(nullable)), axis
 
 
 def origin_of(title: str, value: Any) -> Origin:

@@ -36,7 +36,8 @@ _ARRAY_BYTES = 128
 def values_dtype(dataset: Any) -> DType | None:
     """Return the dtype of the values in a dataset's variable-length rows, if it has such rows."""
     base = h5py.check_vlen_dtype(dataset.dtype)
-    return None if base in (None, str, bytes) else np.dtype(base)
+    # `base in (None, ...)` would not do, since numpy finds float64 equal to None.
+    return None if base is None or base is str or base is bytes else np.dtype(base)
 
 
 class RaggedDataset(Source):
@@ -91,7 +92,7 @@ class RaggedDataset(Source):
         taken = spec.allocate(rows)
         # As points, any rows take one call. A list of them would become a hyperslab for each.
         calls = (taken.starts * spec.value_bytes + np.arange(len(rows)) * _ARRAY_BYTES) // JOB_BYTES
-        with self._handle.opened() as dataset:
+        with self._handle.opened((0, rows)) as dataset:
             self._verifier.verify(dataset, groups_holding(rows, self._chunk_rows))
             for low, high in runs_of(calls):
                 points, found = dataset.id.get_space(), np.empty(high - low, dataset.dtype)
@@ -122,7 +123,7 @@ class RaggedDataset(Source):
             return np.concatenate(each, dtype=np.int64)[:count]
         # Then every row that was written has to be read once.
         lengths, step = np.zeros(count, np.int64), 1
-        with self._handle.opened() as dataset:
+        with self._handle.opened((0, range(0))) as dataset:
             for start, stop in self._written(dataset):
                 self._verifier.verify(dataset, groups_holding(range(start, stop), self._chunk_rows))
                 while start < stop:
@@ -173,7 +174,7 @@ class RaggedDataset(Source):
                 mask, stored = dataset.id.read_direct_chunk((row,))
                 if decoder.filtered:
                     allow_list.require(
-                        not stored_raw(dataset, (row,), len(stored), decoder), "unsure"
+                        not stored_raw(dataset, (row,), len(stored), decoder.chunk_bytes), "unsure"
                     )
                     (stored,) = decoder.decode([stored], mask)
                 yield np.frombuffer(stored, element)

@@ -7,6 +7,7 @@ lay beyond in memory, or crashes.
 from __future__ import annotations
 
 import itertools
+import math
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,7 @@ from ndbatch.sources.hdf5 import allow_list
 from ndbatch.sources.hdf5.chunk_index import list_chunks, stored_raw
 from ndbatch.sources.hdf5.filters import Decoder
 from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.sources.hdf5.trial_decoding import TrialDecoder
 
 
 class ChunkVerifier:
@@ -32,15 +34,14 @@ class ChunkVerifier:
 
     def _list(self, dataset: Any) -> None:
         axis = self._axis
-        # Where we cannot decode or list the chunks, libhdf5's word has to do.
+        # Where we cannot list the chunks, libhdf5's word has to do.
         with suppress(allow_list.NotAllowed, OSError, RuntimeError):
             allow_list.require(dataset.chunks, "it has no chunks")
-            self._decoder = decoder = Decoder(dataset, stored_size(dataset))
-            if decoder.filtered and allow_list.every_chunk_exists(dataset):
+            self._decoder = decoder = _decoder(dataset)
+            self._partly = not allow_list.every_chunk_exists(dataset)
+            if decoder.filtered and not (self._partly and _is_listed_rightly(dataset)):
                 self._unchecked = np.ones(-(-dataset.shape[axis] // dataset.chunks[axis]), bool)
                 return
-            if decoder.filtered:
-                allow_list.chunk_listing(dataset)
             allow_list.require(hasattr(dataset.id, "chunk_iter"), "its chunks cannot be listed")
             narrow = np.min_scalar_type(max(dataset.shape) + max(dataset.chunks))
             found = [np.zeros((0, dataset.ndim), narrow)]
@@ -81,18 +82,54 @@ class ChunkVerifier:
     def _verify(self, dataset: Any, corner: tuple[int, ...]) -> None:
         if not self._decoder.filtered:  # `read_direct_chunk` would overrun its buffer.
             raise self._handle.damaged(corner, ValueError("it has the wrong length"))
-        mask, stored = dataset.id.read_direct_chunk(corner)
         try:
-            if not stored_raw(dataset, corner, len(stored), self._decoder):
+            # For a chunk that was never written, h5py may allocate a garbage size.
+            room = bytearray(2 * self._decoder.chunk_bytes + 2**12) if self._partly else None
+            mask, stored = dataset.id.read_direct_chunk(corner, out=room)
+        except (OSError, RuntimeError, ValueError):
+            if self._partly:
+                return
+            raise
+        try:
+            if not stored_raw(dataset, corner, len(stored), self._decoder.chunk_bytes):
                 self._decoder.decode([stored], mask)
+        except allow_list.NotAllowed:
+            self._unchecked[:] = False
         except ValueError as error:
             raise self._handle.damaged(corner, error) from None
 
 
 def stored_size(dataset: Any) -> int:
     """Return the bytes that an element takes in the file."""
-    if h5py.check_vlen_dtype(dataset.dtype) is not None:
-        # A length, an address and an index in a heap.
-        return 4 + int(dataset.file.id.get_create_plist().get_sizes()[0]) + 4
-    allow_list.require(not dataset.dtype.hasobject, "its elements have no fixed size")
-    return int(dataset.id.get_type().get_size())
+    address_bytes = int(dataset.file.id.get_create_plist().get_sizes()[0])
+    return _size_in_file(dataset.id.get_type(), address_bytes)
+
+
+def _size_in_file(kind: Any, address_bytes: int) -> int:
+    """libhdf5 gives the size in memory, where variable-length values are pointers."""
+    size: int = kind.get_size()
+    if isinstance(kind, h5py.h5t.TypeCompoundID):
+        members = map(kind.get_member_type, range(kind.get_nmembers()))
+        return size + sum(_size_in_file(each, address_bytes) - each.get_size() for each in members)
+    if isinstance(kind, h5py.h5t.TypeArrayID):
+        return math.prod(kind.get_array_dims()) * _size_in_file(kind.get_super(), address_bytes)
+    text = isinstance(kind, h5py.h5t.TypeStringID) and kind.is_variable_str()
+    if text or isinstance(kind, h5py.h5t.TypeVlenID):
+        return 4 + address_bytes + 4  # A length, an address and an index in a heap.
+    allow_list.require(kind.get_class() != h5py.h5t.REFERENCE, "its elements are references")
+    return size
+
+
+def _decoder(dataset: Any) -> Decoder | TrialDecoder:
+    size = stored_size(dataset)
+    try:
+        return Decoder(dataset, size)
+    except allow_list.NotAllowed:
+        return TrialDecoder(dataset, size)
+
+
+def _is_listed_rightly(dataset: Any) -> bool:
+    with suppress(allow_list.NotAllowed):
+        allow_list.chunk_listing(dataset)
+        return True
+    return False

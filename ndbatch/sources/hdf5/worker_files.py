@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import h5py
 
+from ndbatch.descriptors import lost_names
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, absolute
+from ndbatch.sources.hdf5.linked_files import LinkedFiles
 
 
 def ready_for_fork() -> list[int] | None:
@@ -60,6 +62,10 @@ def reduce(value: Any) -> Any:
     if file.driver not in ("sec2", "stdio", "windows") or not value.name:
         raise TypeError(f"{value!r} is not in a file on disk that can be opened again")
     path, stat = _path_of(file)
+    if isinstance(value, h5py.Dataset) and value.is_virtual:
+        # libhdf5 keeps a source open, and a new interpreter would look for it by name.
+        for source in set(map(os.path.realpath, LinkedFiles(value).paths)) & lost_names():
+            raise TypeError(f"{source!r}, a source of {value!r}, has been replaced")
     intent, access = file.id.get_intent(), file.id.get_access_plist()
     locking: bool | str | None = None
     if hasattr(access, "get_file_locking"):

@@ -13,12 +13,14 @@ from ndbatch.limits import require_memory
 from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.memory.columns import ColumnSource
 from ndbatch.sources.pages import map_of, request_from_map
+from ndbatch.sources.protocol import Source
+from ndbatch.sources.watched import files_mapped_by, watched
 
 # What a row of a matrix in a file takes while its pointers are read and checked.
 _INDEX_BYTES = 10
 
 
-def open_sparse(title: str, matrix: Any, layout: str) -> ColumnSource:
+def open_sparse(title: str, matrix: Any, layout: str) -> Source:
     """Return the source for a scipy matrix of any format."""
     check_form(title, matrix.shape, layout)
     route = "in memory, sparse"
@@ -26,6 +28,10 @@ def open_sparse(title: str, matrix: Any, layout: str) -> ColumnSource:
         route += f" (converted once from {matrix.format.upper()} to CSR)"
         matrix = matrix.tocsr()
     shape = tuple(map(int, matrix.shape))
+    arrays = (matrix.data, matrix.indices, matrix.indptr)
+    files = [file for array in arrays for file in files_mapped_by(title, array)]
+    for file in files:
+        file.check()
     check_pointers(title, matrix.indptr, shape[0], min(len(matrix.indices), len(matrix.data)))
     stored = slice(matrix.indptr[-1])
     check_indices(title, matrix.indices[stored], shape[1])
@@ -39,7 +45,7 @@ def open_sparse(title: str, matrix: Any, layout: str) -> ColumnSource:
     data = np.require(matrix.data[stored], spec.working_dtype, ["C", "A"])
     # scipy caches this fact on a matrix and trusts it, so ask a new one over the same arrays.
     canonical = csr(spec.kind, data, indices, pointers, shape[1]).has_canonical_format
-    return _Matrix(spec, Csr(spec, data, indices, pointers, bool(canonical)), route)
+    return watched(_Matrix(spec, Csr(spec, data, indices, pointers, bool(canonical)), route), files)
 
 
 class _Matrix(ColumnSource):

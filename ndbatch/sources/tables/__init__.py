@@ -8,10 +8,20 @@ from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.libraries import is_from
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.tables import arrow, hugging_face, pandas, polars
-from ndbatch.sources.tables.pandas import is_one_array
-from ndbatch.sources.tables.stack import Opener, stacked
+from ndbatch.sources.tables.pandas import is_index, is_one_array
+from ndbatch.sources.tables.stack import Opener, meaning_of, stacked, stacks
 
-__all__ = ["Opener", "columns_of", "is_column", "is_one_array", "is_table", "open_table", "stacked"]
+__all__ = [
+    "Opener",
+    "columns_of",
+    "is_column",
+    "is_one_array",
+    "is_table",
+    "meaning_of",
+    "open_table",
+    "stacked",
+    "stacks",
+]
 
 _TABLES = [
     (is_from({"pandas"}, {"DataFrame"}), pandas.columns_of),
@@ -38,8 +48,9 @@ def is_column(value: Any) -> bool:
 
 
 def columns_of(table: Any) -> list[tuple[Any, Opener]]:
-    """Return the name of each column, and what opens it."""
-    return next(split for recognises, split in _TABLES if recognises(table))(table)
+    """Return the name of each column, and what opens it. An index that pandas stored is none."""
+    columns = next(split for recognises, split in _TABLES if recognises(table))(table)
+    return [(name, opener) for name, opener in columns if not is_index(name)] or columns
 
 
 def open_table(title: str, value: Any, layout: str) -> Source:

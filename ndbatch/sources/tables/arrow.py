@@ -11,28 +11,64 @@ import numpy as np
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Dense, DenseSpec
 from ndbatch.sources.join import join
+from ndbatch.sources.meaning import Categories
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.protocol import Hints, Source
 from ndbatch.sources.ragged import ragged_source
 from ndbatch.sources.tables.stack import Opener
+from ndbatch.sources.watched import files_mapped_at, watched
 
 
 def columns_of(table: Any) -> list[tuple[Any, Opener]]:
     """Return the name of each column, and what opens it."""
-    columns = zip(table.schema.names, table.columns, strict=True)
-    return [(name, partial(open_column, column)) for name, column in columns]
+    columns = dict(enumerate(table.schema.names))
+    kept = features(table.schema, list(columns.values()))
+    return [(n, partial(open_column, table.column(at))) for at, n in columns.items() if n in kept]
+
+
+def features(schema: Any, names: list[str]) -> set[str]:
+    """Return those of `names` that are not an index which pandas has stored, unless all are."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    return set(names) - {name for name in indexes if isinstance(name, str)} or set(names)
 
 
 def open_column(column: Any, title: str) -> Source:
     """Return the source for an array, chunked or not."""
-    chunks = getattr(column, "chunks", [column]) or [sys.modules["pyarrow"].nulls(0, column.type)]
-    if sys.modules["pyarrow"].types.is_dictionary(column.type):
-        return _categorical(chunks)
-    return join([_open_chunk(chunk, title) for chunk in chunks], "Arrow chunks", direct=True)
+    chunks = _chunks(column)
+    if is_categorical(column):
+        return _categorical(chunks, title)
+    # pyarrow lets nobody write to a map of a file, or to memory that it has only borrowed.
+    borrowed = (b for chunk in chunks for b in chunk.buffers() if b and not b.is_mutable)
+    files = files_mapped_at(title, [buffer.address for buffer in borrowed])
+    for file in files:
+        file.check()
+    source = join([_open_chunk(chunk, title) for chunk in chunks], "Arrow chunks", direct=True)
+    return watched(source, files)
 
 
-def _categorical(chunks: list[Any]) -> Source:
+def is_categorical(column: Any) -> bool:
+    """Say whether an array is of a dictionary type."""
+    return bool(sys.modules["pyarrow"].types.is_dictionary(column.type))
+
+
+def nests_gaps_in_integers(column: Any) -> bool:
+    """Say whether an array of lists or structs lacks some of the integers in those."""
+    waiting = [chunk for chunk in _chunks(column) if chunk.type.num_fields]
+    for each in waiting:
+        if each.null_count and sys.modules["pyarrow"].types.is_integer(each.type):
+            return True
+        if each.type.num_fields and hasattr(each, "flatten"):
+            inner = [each.keys, each.items] if hasattr(each, "items") else each.flatten()
+            waiting += inner if isinstance(inner, list) else [inner]
+    return False
+
+
+def _chunks(column: Any) -> list[Any]:
+    return getattr(column, "chunks", [column]) or [sys.modules["pyarrow"].nulls(0, column.type)]
+
+
+def _categorical(chunks: list[Any], title: str) -> Source:
     code_of: dict[Any, int] = {}
     dictionary, renumbered, codes = None, np.empty(0), []
     for chunk in chunks:
@@ -43,7 +79,7 @@ def _categorical(chunks: list[Any]) -> Source:
             ]
             renumbered = np.array([*listed, -1], np.int32)
         codes.append(renumbered[chunk.indices.cast("int64").fill_null(-1).to_numpy()])
-    return CategoricalSource(np.concatenate(codes), list(code_of), "in memory")
+    return CategoricalSource.named(title, np.concatenate(codes), Categories(list(code_of)))
 
 
 def _open_chunk(chunk: Any, title: str) -> Source:
@@ -56,9 +92,8 @@ def _open_chunk(chunk: Any, title: str) -> Source:
             chunk.fill_null(False if types.is_boolean(kind) else 0) if chunk.null_count else chunk
         )
         return ArraySource(_to_numpy(filled), missing=missing)
-    if hasattr(chunk, "to_numpy_ndarray") and len(chunk) and not chunk.null_count:
-        return ArraySource(chunk.to_numpy_ndarray())  # A tensor, which may permute its axes.
-    shape = getattr(kind, "shape", None)  # Hugging Face's arrays are nested lists with a shape.
+    # A tensor is one list of its values, and one of Hugging Face's arrays is nested lists.
+    shape = getattr(kind, "shape", None)
     levels = [chunk.storage if shape and None not in shape else chunk]
     while _is_list(levels[-1].type):
         levels.append(levels[-1].flatten())
@@ -74,7 +109,8 @@ def _open_chunk(chunk: Any, title: str) -> Source:
         )
     flat = _to_numpy(values)
     if shape:
-        return ArraySource(flat.reshape(len(chunk), *shape))
+        order = getattr(kind, "permutation", None) or range(len(shape))
+        return ArraySource(flat.reshape(len(chunk), *shape).transpose(0, *(1 + n for n in order)))
     pointers = chunk.offsets.to_numpy().astype(np.int64) if len(chunk) else np.zeros(1, np.int64)
     return ragged_source(flat, pointers - pointers[0], np.zeros((), flat.dtype))
 

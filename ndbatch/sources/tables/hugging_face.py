@@ -8,16 +8,21 @@ from typing import Any
 
 from ndbatch.arrays import Rows, at
 from ndbatch.columns import Column
+from ndbatch.sources.libraries import is_from
+from ndbatch.sources.meaning import Categories, Meaning
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.tables import arrow
 from ndbatch.sources.tables.stack import Opener
+
+_is_class_label = is_from({"datasets"}, {"ClassLabel"})
 
 
 def columns_of(dataset: Any) -> list[tuple[Any, Opener]]:
     """Return the name of each column that the dataset's format shows, and what opens it."""
     shown = dataset.format
     names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
-    return [(name, partial(_open, dataset, [name])) for name in names]
+    kept = arrow.features(dataset.data.schema, names)
+    return [(name, partial(_open, dataset, [name])) for name in names if name in kept]
 
 
 def open_column(column: Any, title: str) -> Source:
@@ -34,6 +39,35 @@ def _open(dataset: Any, names: list[str], title: str) -> Source:
             f"{title} is from a Hugging Face dataset with a transform, which would not be applied. "
             "Pass the dataset to DataLoader, or drop the transform with .with_format(None)."
         )
+    feature = dataset.features
+    for name in names:
+        feature = _inside_lists(feature)[name]
+    if (decoded := _decoded(feature)) is not None:
+        raise TypeError(
+            f"{title} is a Hugging Face {type(decoded).__name__}, which only that library can "
+            "decode. Pass the dataset to DataLoader or, for the stored bytes, cast the column to "
+            f"{type(decoded).__name__}(decode=False)."
+        )
+    source = _values(dataset, names, title)
+    if _is_class_label(leaf := _inside_lists(feature)) and source.spec.dtype.kind == "i":
+        source.meaning = Meaning(Categories(list(leaf.names), numbered=True))
+    return source
+
+
+def _inside_lists(feature: Any) -> Any:
+    while isinstance(feature, list) or hasattr(feature, "feature"):
+        feature = feature[0] if isinstance(feature, list) else feature.feature
+    return feature
+
+
+def _decoded(feature: Any) -> Any:
+    """Return a feature, or one inside it, whose values the dataset decodes as they are read."""
+    if isinstance(feature := _inside_lists(feature), dict):
+        return next(filter(None, map(_decoded, feature.values())), None)
+    return feature if getattr(feature, "decode", False) else None
+
+
+def _values(dataset: Any, names: list[str], title: str) -> Source:
     column = dataset.data.column(names[0])
     for name in names[1:]:
         column = sys.modules["pyarrow.compute"].struct_field(column, name)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from functools import partial
 from typing import Any
 
@@ -11,13 +13,17 @@ from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Dense, DenseSpec
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.libraries import is_from
+from ndbatch.sources.meaning import Categories, Columns, Meaning
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.tables import arrow
 from ndbatch.sources.tables.stack import Opener
+from ndbatch.sources.watched import files_mapped_by, watched
 
 _is_pandas = is_from({"pandas"})
 _is_frame = is_from({"pandas"}, {"DataFrame"})
+_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def is_column(value: Any) -> bool:
@@ -28,12 +34,21 @@ def is_column(value: Any) -> bool:
 def is_one_array(value: Any) -> bool:
     """Say whether `value` is a frame whose columns are all of one numpy dtype."""
     dtypes = set(value.dtypes) if _is_frame(value) else {None}
-    return len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
+    alike = len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
+    return alike and not any(map(is_index, value.columns))
+
+
+def is_index(name: Any) -> bool:
+    """Say whether this is the name under which pandas stores an index that has none."""
+    return isinstance(name, str) and _INDEX.fullmatch(name) is not None
 
 
 def open_array(title: str, frame: Any, layout: str) -> Source:
     """Return the source for a frame that `is_one_array`."""
-    return ArraySource(np.asarray(frame), batch_axis(title, frame.shape, layout))
+    array, axis = np.asarray(frame), batch_axis(title, frame.shape, layout)
+    source = watched(ArraySource(array, axis), files_mapped_by(title, array))
+    source.meaning = Meaning(columns=None if axis else Columns.of(frame.columns.tolist()))
+    return source
 
 
 def columns_of(frame: Any) -> list[tuple[Any, Opener]]:
@@ -45,7 +60,14 @@ def open_column(column: Any, title: str) -> Source:
     """Return the source for a series, an index or an array."""
     if column.dtype.name == "category":
         categorical = getattr(column, "array", column)
-        return CategoricalSource(categorical.codes, categorical.categories.tolist(), "in memory")
+        categories = Categories(categorical.categories.tolist())
+        return CategoricalSource.named(title, categorical.codes, categories)
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        stored = sys.modules["pyarrow"].array(array := getattr(column, "array", column))
+        if arrow.is_categorical(stored):
+            return arrow.open_column(stored, title)
+        if arrow.nests_gaps_in_integers(stored):  # numpy would make floats of the others.
+            return _Column(column, np.fromiter(array, object, len(array)))
     if column.dtype.name.startswith("Sparse"):
         return _Sparse(getattr(column, "array", column))
     dtype = getattr(column.dtype, "numpy_dtype", None)

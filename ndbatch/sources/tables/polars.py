@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import pointers_for
+from ndbatch.sources.meaning import Categories
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.protocol import Source
@@ -27,12 +28,13 @@ def columns_of(frame: Any) -> list[tuple[Any, Opener]]:
 def open_column(series: Any, title: str) -> Source:
     """Return the source for a series."""
     polars, dtype = sys.modules["polars"], series.dtype
-    if dtype == polars.Categorical:
+    if arbitrary := dtype == polars.Categorical:
         series = series.cast(polars.String)
         series = series.cast(dtype := polars.Enum(series.drop_nulls().unique().sort()))
     if dtype == polars.Enum:
         codes = series.to_physical().cast(polars.Int64).fill_null(-1)
-        return CategoricalSource(codes.to_numpy(), dtype.categories.to_list(), "in memory")
+        categories = Categories(dtype.categories.to_list(), arbitrary=arbitrary)
+        return CategoricalSource.named(title, codes.to_numpy(), categories)
     missing = series.is_null().to_numpy() if series.null_count() else None
     if _is_number(dtype):
         if dtype.is_float() or missing is None:

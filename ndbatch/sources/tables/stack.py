@@ -12,8 +12,10 @@ from ndbatch.arrays import Array, DType, Rows
 from ndbatch.casting import holds_integers, may_round
 from ndbatch.columns import Dense, DenseSpec, dense_array
 from ndbatch.sources.layouts import batch_axis
+from ndbatch.sources.meaning import Columns, Meaning
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.strided import Strided
 
 #: From a column's title to its source.
 Opener = Callable[[str], Source]
@@ -27,9 +29,9 @@ def stacked(title: str, rows: int, columns: Sequence[tuple[Any, Opener]], layout
     """Return the table of these columns, each given as its name and what opens it."""
     sources = [opener(f"Column {name!r} of {title}") for name, opener in columns]
     for (name, _), source in zip(columns, sources, strict=True):
-        spec = source.spec
-        if not isinstance(spec, DenseSpec) or spec.categories is not None or spec.shape[1:]:
-            kind = "categorical" if getattr(spec, "categories", None) is not None else "nested"
+        if not stacks(source):
+            flat = isinstance(source.spec, DenseSpec) and not source.spec.shape[1:]
+            kind = "categorical" if flat else "nested"
             raise TypeError(
                 f"{title} has the {kind} column {name!r}. Pass that column as an input of its "
                 f"own, such as view(table)[{name!r}], and the others as view(table)[[names]]."
@@ -46,13 +48,30 @@ def stacked(title: str, rows: int, columns: Sequence[tuple[Any, Opener]], layout
             )
     axis, size = batch_axis(title, table.spec.shape, layout), table.spec.bytes_of(range(rows))
     own = sum(source.spec.bytes_of(range(rows)) for source in sources)
-    held = all(isinstance(source, ArraySource) for source in sources) and not dtype.hasobject
-    if not (axis or not size or size <= max(_SMALL_BYTES, _MOST_GROWTH * own * held)):
-        return table
-    array = np.empty(table.spec.shape, dtype)
-    for stretch in stretches(rows):
-        array[stretch] = table.take(np.arange(stretch.start, stretch.stop)).values
-    return ArraySource(array, axis, table.spec.missing)
+    held = all(isinstance(source, Strided) for source in sources) and not dtype.hasobject
+    found: Source = table
+    if axis or not size or size <= max(_SMALL_BYTES, _MOST_GROWTH * own * held):
+        array = np.empty(table.spec.shape, dtype)
+        for stretch in stretches(rows):
+            array[stretch] = table.take(np.arange(stretch.start, stretch.stop)).values
+        found = ArraySource(array, axis, table.spec.missing)
+    if not axis:
+        found.meaning = meaning_of([name for name, _ in columns], sources)
+    return found
+
+
+def stacks(column: Source) -> bool:
+    """Say whether a column can stand beside others. Codes can, if they are numbers as well."""
+    spec, categories = column.spec, column.meaning.categories
+    flat = isinstance(spec, DenseSpec) and not spec.shape[1:]
+    return flat and (categories is None or categories.numbered)
+
+
+def meaning_of(names: Sequence[Any], columns: Sequence[Source | None]) -> Meaning:
+    """Return the meaning of a table. A column that cannot be opened is None."""
+    pairs = zip(names, columns, strict=True)
+    coded = {name: each.meaning.categories for name, each in pairs if each and stacks(each)}
+    return Meaning(coded={n: c for n, c in coded.items() if c}, columns=Columns.of(names))
 
 
 def table_dtype(dtypes: Sequence[DType]) -> DType:
@@ -71,7 +90,7 @@ class _Table(Source):
         if any(spec.missing is not None for spec in specs):
             present = np.zeros(rows, bool)
             missing = np.stack([present if s.missing is None else s.missing for s in specs], 1)
-        spec = DenseSpec((rows, len(specs)), table_dtype([s.dtype for s in specs]), None, missing)
+        spec = DenseSpec((rows, len(specs)), table_dtype([s.dtype for s in specs]), missing)
         super().__init__(spec, Hints("in memory, by column", in_memory=True), reads=columns)
 
     def take(self, rows: Rows) -> Dense:

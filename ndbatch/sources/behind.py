@@ -1,0 +1,112 @@
+"""Finding the files behind an object that reads by itself: an array-like, or a dataset of samples.
+
+Such an object holds what it reads from, a few attributes deep.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import os
+import types
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ndbatch.sources import hdf5
+from ndbatch.sources.libraries import package_of
+from ndbatch.sources.protocol import File
+from ndbatch.sources.watched import WatchedPath, files_mapped_by
+from ndbatch.sources.zarr_folders import watched_folders
+
+# A dataset may hold millions of samples, so the search is bounded.
+_MOST_OBJECTS, _MOST_MEMBERS = 2**12, 2**8
+_PLAIN = (str, bytes, int, float, np.generic, type, types.ModuleType, types.NoneType)
+
+
+def files_behind(title: str, value: Any) -> list[File]:
+    """Return the HDF5, netCDF and zarr files and the maps that `value` holds."""
+    files: list[File] = []
+    waiting, seen, known = [value], {id(value)}, dict[type, frozenset[str]]()
+    for each in itertools.islice(waiting, _MOST_OBJECTS):
+        members: Iterable[Any] = ()
+        kinds = known.get(type(each)) or known.setdefault(type(each), _kinds(type(each)))
+        if isinstance(each, np.ndarray):
+            files += files_mapped_by(title, each)
+        elif kinds & {"h5py.Dataset", "h5py.Group"}:
+            files += hdf5.watched_files(title, each)
+        elif kinds & {"zarr.Array", "zarr.Group"}:
+            files += watched_folders(title, each)
+        elif "netCDF4.Dataset" in kinds:
+            files += _netcdf_files(title, each)
+        else:
+            members = _members(each, kinds)
+        for member in itertools.islice(members, _MOST_MEMBERS):
+            if not isinstance(member, _PLAIN) and id(member) not in seen:
+                seen.add(id(member))
+                waiting.append(member)
+    return list({file.identity: file for file in files}.values())
+
+
+def _kinds(cls: type) -> frozenset[str]:
+    return frozenset(f"{package_of(base)}.{base.__name__}" for base in cls.__mro__)
+
+
+def _members(value: Any, kinds: frozenset[str]) -> Iterable[Any]:
+    if "ndbatch.ArrayDataset" in kinds:
+        return [member for name, member in vars(value).items() if name != "_given"]
+    if kinds & {"ndbatch.View", "ndbatch.SourceRows", "ndbatch.Loader"}:  # These watch their own.
+        return ()
+    if "netCDF4.Variable" in kinds:
+        return [value.group()]
+    if "xarray.FileManager" in kinds:  # Its attributes lead to every file that xarray has open.
+        with suppress(OSError, ValueError):
+            return [value.acquire()]
+        return ()
+    if type(value) in (list, tuple, dict):
+        return [*itertools.islice(value.values() if type(value) is dict else value, _MOST_MEMBERS)]
+    if isinstance(value, types.FunctionType):  # Its globals lead everywhere.
+        return value.__closure__ or ()
+    return gc.get_referents(value)
+
+
+def _netcdf_files(title: str, group: Any) -> list[File]:
+    while group.parent is not None:
+        group = group.parent
+    if not group.isopen() or not os.path.isfile(path := group.filepath()):
+        return []
+    classic = group.data_model.startswith("NETCDF3")
+
+    def needed() -> int:
+        if not classic:
+            return hdf5.stated_size(path)
+        # netCDF opens such a file however short it is. Its header is not counted.
+        return sum(int(each.size) * each.dtype.itemsize for each in group.variables.values())
+
+    if os.path.getsize(path) < needed():  # Perhaps it is being written.
+        with suppress(OSError, RuntimeError):
+            group.sync()
+    return [WatchedPath(title, path, max(needed(), os.path.getsize(path)))]
+
+
+class Watch:
+    """The files behind a dataset of samples, in whichever process reads it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._files = dataset, list[File]()
+        self._pid, self._looks = 0, 0
+
+    def __reduce__(self) -> Any:
+        return Watch, (self._dataset,)
+
+    def check(self) -> None:
+        """Raise if one has been cut short. Call it before and after each read."""
+        if self._pid != os.getpid():
+            self._pid, self._looks = os.getpid(), 0
+        if self._looks < 2:  # A dataset often opens its file when it is first read.
+            self._files = files_behind("the dataset", self._dataset)
+            self._looks += 1
+        for file in self._files:
+            file.check()

@@ -1,0 +1,148 @@
+"""Trying a chunk whose filters only libhdf5 can undo, before its values are believed.
+
+libhdf5 does not say what a chunk decodes to. So the chunk is put into a dataset in memory that has
+the same filters, with one of ours before and after each, which looks at the bytes as they pass.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ndbatch.sources import frames
+from ndbatch.sources.hdf5.allow_list import NotAllowed
+from ndbatch.sources.hdf5.filters import Filter, filters_of
+
+# HDF5 leaves the numbers from 32768 to 65535 to filters that are not shared.
+_OURS = 61_453
+_NBIT, _SCALE_OFFSET, _BLOSC, _LZ4, _BITSHUFFLE = 5, 6, 32001, 32004, 32008
+_SIZE, _ADDRESS = ctypes.c_size_t, ctypes.c_void_p
+_Function = ctypes.CFUNCTYPE(
+    _SIZE, ctypes.c_uint, _SIZE, _ADDRESS, _SIZE, _ADDRESS, ctypes.POINTER(_ADDRESS)
+)
+_Check = Callable[[Any], None]
+_NAMES = itertools.count()
+# The checks that the chunk on trial has yet to pass, and why it failed one. h5py's lock is held.
+_waiting: list[_Check] = []
+_faults: list[str] = []
+
+
+class TrialDecoder:
+    """Has the members of a `Decoder` that a `ChunkVerifier` uses."""
+
+    filtered = True
+
+    def __init__(self, dataset: Any, element_bytes: int) -> None:
+        self._chunk, self._filters = dataset.chunks, filters_of(dataset)
+        self.chunk_bytes = math.prod(self._chunk) * element_bytes
+        # Variable-length values are addresses in another file, and must not be followed.
+        opaque = h5py.h5t.create(h5py.h5t.OPAQUE, element_bytes)
+        self._type = opaque if dataset.dtype.hasobject else dataset.id.get_type().copy()
+        self._fill = dataset.fillvalue if dataset.scaleoffset is not None else None
+
+    def decode(self, chunks: list[Any], mask: int = 0) -> None:
+        """Raise ValueError for a chunk that is not whole, and NotAllowed if that cannot be told."""
+        checks: list[_Check] = [self._require_plain]
+        spread = 0
+        for place, each in enumerate(self._filters):
+            if mask >> place & 1:  # Skip it, and the one of ours that follows it.
+                spread |= 0b110 << 2 * place
+            else:
+                checks.append(partial(_require_frame, each, self._chunk))
+        with h5py.File(f"trial {next(_NAMES)}", "w", driver="core", backing_store=False) as file:
+            twin, corner = self._twin(file), (0,) * len(self._chunk)
+            first = twin.get_space()
+            first.select_hyperslab(corner, (1,) * len(corner))
+            for chunk in chunks:
+                twin.write_direct_chunk(corner, chunk, spread)
+                _waiting[:], _faults[:] = checks, []
+                try:
+                    room = np.empty(1, f"V{self._type.get_size()}")
+                    twin.read(h5py.h5s.create_simple((1,)), first, room, self._type)
+                except OSError as error:
+                    raise ValueError(_faults[0] if _faults else error) from None
+
+    def _twin(self, file: Any) -> Any:
+        """Return a dataset of one chunk, whose filters have exactly the values of the user's."""
+        properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        properties.set_chunk(self._chunk)
+        if self._fill is not None:
+            properties.set_fill_value(np.array(self._fill))
+        try:
+            properties.set_filter(_registered())
+            for each in self._filters:
+                # bitshuffle puts three values of its own before those that it is given.
+                given = each.values[3 * (each.code == _BITSHUFFLE) :]
+                properties.set_filter(each.code, h5py.h5z.FLAG_OPTIONAL, given)
+                properties.set_filter(_OURS)
+            space = h5py.h5s.create_simple(self._chunk)
+            twin = h5py.h5d.create(file.id, b"twin", self._type, space, properties)
+        except (OSError, RuntimeError, ValueError):
+            raise NotAllowed("its filters cannot be tried") from None
+        found = [each.values for each in filters_of(h5py.Dataset(twin))[1::2]]
+        for each, values in zip(self._filters, found, strict=True):
+            own = 2 * (each.code in (_BLOSC, _BITSHUFFLE))  # These open with the plugin's version.
+            if each.values[own:] != values[own:]:
+                raise NotAllowed("its filters cannot be tried")
+        return twin
+
+    def _require_plain(self, data: Any) -> None:
+        if len(data) < self.chunk_bytes:
+            raise ValueError(f"it decodes to {len(data)} bytes, not {self.chunk_bytes}")
+
+
+def _require_frame(entry: Filter, chunk: tuple[int, ...], data: Any) -> None:
+    values = entry.values
+    if entry.code == _BLOSC:
+        frames.require_blosc(data)
+    elif entry.code == _LZ4:
+        frames.require_blocks(data)
+    elif entry.code == _BITSHUFFLE and any(values[4:5]):
+        frames.require_blocks(data, values[2])
+    elif entry.code == _SCALE_OFFSET:
+        frames.require_scale_offset(data, math.prod(chunk))
+    elif entry.code == _NBIT and len(values) == 8:  # So many describe a plain number.
+        _, unused, *_, bits, _ = values
+        if not unused and 8 * len(data) < math.prod(chunk) * bits:
+            raise ValueError("it is shorter than its values' bits")
+
+
+def _look(flags: int, count: int, values: int, size: int, room: int, data: Any) -> int:
+    """Run the next check. To libhdf5, 0 is a failure and `size` leaves the bytes as they are."""
+    try:
+        _waiting.pop()(memoryview((ctypes.c_ubyte * size).from_address(data[0])).cast("B"))
+    except ValueError as error:
+        _faults.append(str(error))
+        return 0
+    return size
+
+
+class _FilterClass(ctypes.Structure):
+    """libhdf5's `H5Z_class2_t`."""
+
+    _fields_ = (
+        ("version", ctypes.c_int),
+        ("id", ctypes.c_int),
+        ("encoder_present", ctypes.c_uint),
+        ("decoder_present", ctypes.c_uint),
+        ("name", ctypes.c_char_p),
+        ("can_apply", _ADDRESS),
+        ("set_local", _ADDRESS),
+        ("filter", _Function),
+    )
+
+
+_CLASS = _FilterClass(1, _OURS, 1, 1, b"ndbatch trial", None, None, _Function(_look))
+
+
+@cache
+def _registered() -> int:
+    h5py.h5z.register_filter(ctypes.addressof(_CLASS))
+    return _OURS

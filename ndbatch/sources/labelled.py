@@ -1,0 +1,107 @@
+"""Arrays whose own library reads their attributes: xarray's and netCDF4's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ndbatch.arrays import DType, rows_first
+from ndbatch.sources.array_like import alone, answer, is_xarray, open_array_like
+from ndbatch.sources.behind import files_behind
+from ndbatch.sources.libraries import is_from
+from ndbatch.sources.meaning import Axis, Categories, Columns, Meaning, Units
+from ndbatch.sources.packing import ATTRIBUTES, SCALING, Convention, Packing
+from ndbatch.sources.protocol import Source
+
+is_netcdf4 = is_from({"netCDF4"}, {"Variable"})
+_is_pandas = is_from({"pandas"})
+
+
+def is_pandas_in_xarray(value: Any) -> bool:
+    """A lazy AnnData's categorical and nullable columns are such."""
+    return is_xarray(value) and value.ndim == 1 and _is_pandas(value.dtype)
+
+
+def pandas_in(title: str, column: Any) -> Any:
+    """Return the pandas array that such a column is."""
+    files = files_behind(title, column)
+    values = answer(title, column, slice(None), files).data
+    values = getattr(values, "array", values)
+    # AnnData leaves out the categories that a slice does not use, which would change its codes.
+    return values.set_categories(column.dtype.categories) if column.dtype == "category" else values
+
+
+def meaning_in_xarray(array: Any, dtype: DType, axis: int, labels: bool) -> Meaning:
+    """Return the meaning of an array that gives `dtype`, with its rows on `axis`."""
+    coordinates = getattr(array, "coords", {}) if labels else {}
+    axes = tuple(
+        Axis.of(name, np.asarray(coordinates[name].values), Units.of(coordinates[name].attrs))
+        if name in coordinates and coordinates[name].ndim == 1
+        else Axis.of(name)
+        for name in rows_first(array.dims, axis)[1:]
+    )
+    columns = None
+    if len(axes) == 1 and axes[0].coordinates is not None:
+        columns = Columns.of(axes[0].coordinates)
+    # xarray moves the attributes that it has applied into `encoding`. It applies no range.
+    raw = any(name in array.attrs for name in ATTRIBUTES if not name.startswith("valid_"))
+    packing = Packing.of(array.attrs, dtype, "stored") if raw else None
+    if any(name in array.encoding for name in SCALING):
+        applied = {name: array.encoding[name] for name in SCALING if name in array.encoding}
+        packing = Packing.of(applied, dtype, "xarray")
+        packing = packing and packing.decoded()
+    columns = None if columns is None or columns.default else columns
+    return Meaning(columns=columns, axes=axes, units=Units.of(array.attrs), packing=packing)
+
+
+def open_netcdf4(title: str, variable: Any, layout: str) -> Source:
+    """Return the source for a netCDF4 variable."""
+    return open_array_like(title, NetcdfVariable(variable), layout)
+
+
+def meaning_in_netcdf4(variable: Any, axis: int, labels: bool) -> Meaning:
+    """Return the meaning of a netCDF4 variable with its rows on `axis`."""
+    with alone():
+        attributes, packing = _attributes(variable), None
+        axes = tuple(_axis(each, labels) for each in rows_first(variable.get_dims(), axis)[1:])
+        if isinstance(dtype := variable.dtype, np.dtype):
+            convention: Convention = "masked" if variable.scale and variable.mask else "stored"
+            packing = Packing.of(attributes, dtype, convention)
+        if packing and variable.scale and not _keeps_integers(variable):
+            packing = packing.decoded()
+        categories = Categories.of_enum(getattr(variable.datatype, "enum_dict", None))
+        return Meaning(categories, axes=axes, units=Units.of(attributes), packing=packing)
+
+
+class NetcdfVariable:
+    """A variable whose gaps are NaN or, among integers, the markers that `Packing` knows."""
+
+    def __init__(self, variable: Any) -> None:
+        self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
+        self._marked = variable.scale and _keeps_integers(variable)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int):  # A lone masked value would have no dtype.
+            return self[key : key + 1][0]
+        if not isinstance(values := self._variable[key], np.ma.MaskedArray):
+            return values
+        if values.dtype.kind == "f":
+            return values.filled(np.nan)
+        return values.data if self._marked else values
+
+
+def _keeps_integers(variable: Any) -> bool:
+    integers = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "iu"
+    return integers and not set(SCALING) & set(variable.ncattrs())
+
+
+def _attributes(variable: Any) -> dict[str, Any]:
+    return {name: variable.getncattr(name) for name in variable.ncattrs()}
+
+
+def _axis(dimension: Any, labels: bool) -> Axis:
+    variable = dimension.group().variables.get(dimension.name) if labels else None
+    if variable is None or variable.dimensions != (dimension.name,):
+        return Axis.of(dimension.name)
+    return Axis.of(dimension.name, np.asarray(variable[:]), Units.of(_attributes(variable)))

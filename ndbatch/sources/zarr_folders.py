@@ -1,0 +1,133 @@
+"""Where a zarr array is on a local disk, and whether it is still there.
+
+To zarr, a chunk that it cannot find was never written. So an array whose folder is gone, or whose
+relative path leads elsewhere after a `chdir`, reads as its fill value.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ndbatch.arrays import Array
+from ndbatch.sources.frames import guard_numcodecs
+from ndbatch.sources.libraries import is_from
+from ndbatch.sources.protocol import File
+
+is_zarr_array = is_from({"zarr"}, {"Array"})
+_is_local = is_from({"zarr"}, {"LocalStore", "DirectoryStore"})
+_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def folder_of(item: Any) -> str | None:
+    """Return the path by which a zarr array or group finds its files, if those are local."""
+    store = getattr(item, "chunk_store", None)
+    store = item.store if store is None else store
+    protocols = getattr(getattr(store, "fs", None), "protocol", ())
+    if not (_is_local(store) or (not isinstance(protocols, str) and "local" in protocols)):
+        return None
+    return str(os.path.join(getattr(store, "root", None) or store.path, item.path))
+
+
+def anchored(array: Any) -> Any:
+    """Return a zarr array, or its twin under an absolute path if its own is relative."""
+    if (folder := folder_of(array)) is None or os.path.isabs(folder):
+        return array
+    mode = "r" if array.read_only else "r+"
+    return sys.modules["zarr"].open_array(os.path.join(os.getcwd(), folder), mode=mode)
+
+
+def watched_folders(title: str, item: Any) -> list[File]:
+    """Return what watches a zarr array or group that is about to be read."""
+    guard_numcodecs()
+    return [] if (folder := folder_of(item)) is None else [Folder(title, item, folder)]
+
+
+class Folder:
+    """The folder at `path`, as zarr will find it."""
+
+    held_open, notices_writes = True, False
+
+    def __init__(self, title: str, item: Any, path: str) -> None:
+        self._title, self._item, self._path, self._since = title, item, path, time.time_ns()
+        self._name = os.path.abspath(path)
+        self.identity: Hashable = self._name
+        found = [file for name in _METADATA if os.path.exists(file := os.path.join(path, name))]
+        if not found:
+            raise self._changed("is not there")
+        self._file = found[0]
+        self._stamp, self._metadata = _stamp(self._file), Path(self._file).read_bytes()
+
+    def check(self) -> None:
+        """Raise if it is gone, or is another array. It may have grown, or have new attributes."""
+        try:
+            if (stamp := _stamp(self._file)) == self._stamp:
+                return
+            metadata = Path(self._file).read_bytes()
+        except OSError:
+            raise self._changed("is not there") from None
+        # Only to make the array anew writes the same metadata again.
+        anew = metadata == self._metadata and self._item.read_only
+        if anew or not _continues(self._metadata, metadata, getattr(self._item, "shape", ())):
+            raise self._changed("has been replaced or has shrunk")
+        self._stamp, self._metadata = stamp, metadata
+
+    def require_chunks(self, places: Sequence[Array | slice]) -> None:
+        """Raise if a chunk with any of these places on each axis has gone since this was made.
+
+        A writable array may rightly lose one, since zarr removes a chunk that is set to the fill.
+        """
+        array = self._item
+        if not array.read_only:
+            return
+        try:
+            sides = getattr(array, "shards", None) or array.chunks
+        except NotImplementedError:  # Its chunks differ in size.
+            return
+        for cell in itertools.product(*map(_chunks_with, places, sides)):
+            if hasattr(array, "metadata"):
+                key = array.metadata.encode_chunk_key(cell)
+            else:
+                key = (array._dimension_separator or ".").join(map(str, cell))
+            if not os.path.exists(path := os.path.join(self._path, key)):
+                above = next(each for each in Path(path).parents if each.exists())
+                if above.stat().st_mtime_ns > self._since:
+                    raise self._changed(f"lacks the chunk {key!r}, and has changed")
+
+    def close(self) -> None:
+        """It holds nothing open."""
+
+    def _changed(self, how: str) -> OSError:
+        again = "again" if os.path.isabs(self._path) else "by a path that outlasts a chdir"
+        return OSError(
+            f"Cannot read {self._title}: its zarr folder {self._name!r} {how}. Restore it, or open "
+            f"it {again}."
+        )
+
+
+def _chunks_with(places: Array | slice, side: int) -> Iterable[int]:
+    if isinstance(places, slice):
+        return range(places.start // side, -(-places.stop // side))
+    return set((places // side).tolist())
+
+
+def _stamp(path: str) -> tuple[int, ...]:
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _continues(before: bytes, after: bytes, shape: tuple[int, ...]) -> bool:
+    """Say whether the later metadata leaves all of an array of `shape` as it was."""
+    with suppress(ValueError):
+        old, new = json.loads(before), json.loads(after)
+        lengths = zip(shape, new.get("shape", ()), strict=True)
+        free = dict.fromkeys(("shape", "attributes", "consolidated_metadata"))
+        return all(a <= b for a, b in lengths) and str(old | free) == str(new | free)
+    return False
