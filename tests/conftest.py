@@ -2,7 +2,7 @@ import gc
 import itertools
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import h5py
@@ -31,6 +31,11 @@ def pytest_collection_modifyitems(items):
     """Run the JAX tests last. Once JAX has started, every worker process is a new interpreter."""
     items.sort(key=lambda item: item.get_closest_marker("jax") is not None)
     gc.freeze()  # Or every full collection walks through all of the imported frameworks.
+
+
+# It must come before netCDF4, whose own plugins cannot write through h5py.
+with suppress(ImportError):
+    import hdf5plugin  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -239,6 +239,7 @@ def plain_arrays(dataset: Any) -> list[Any] | None:
 def _column(title: str, value: Any) -> Any:
     """Return the rows of an input, or else a sequence of samples as it is."""
     is_input = isinstance(value, Ragged) or hasattr(value, "shape") or hasattr(value, "attrs")
+    is_input = is_input or package_of(type(value)) == "h5py"  # Its old wrappers have no shape.
     if is_input and not isinstance(value, Dataset):
         return SourceRows(*open_inputs([(title, value)], "N"))
     indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")

@@ -53,11 +53,11 @@ class Maker:
     watch: Watch
 
     def __call__(self, task: Task) -> Any:
-        self.watch.check()
+        self.watch.before_reading()
         try:
             samples = self._samples(task)
         finally:  # It explains a failed read too.
-            self.watch.check()
+            self.watch.after_reading()
         try:
             return self.batchify(samples)
         except Exception as error:

@@ -96,17 +96,30 @@ class Watch:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._files = dataset, list[File]()
-        self._pid, self._looks = 0, 0
+        self._pid, self._reads = 0, 0
 
     def __reduce__(self) -> Any:
         return Watch, (self._dataset,)
 
-    def check(self) -> None:
-        """Raise if one has been cut short. Call it before and after each read."""
+    def before_reading(self) -> None:
+        """Raise if one has been cut short, since to touch its map would kill the process."""
         if self._pid != os.getpid():
-            self._pid, self._looks = os.getpid(), 0
-        if self._looks < 2:  # A dataset often opens its file when it is first read.
-            self._files = files_behind("the dataset", self._dataset)
-            self._looks += 1
+            self._look()
+            self._pid, self._reads = os.getpid(), 0
+        self._check()
+
+    def after_reading(self) -> None:
+        """Raise if one has been cut short, since what was read may be zeros."""
+        self._check()
+        self._reads += 1
+        # A dataset often opens a file when it first needs it. To look takes up to milliseconds.
+        if self._reads.bit_count() == 1:
+            self._look()
+            self._check()
+
+    def _look(self) -> None:
+        self._files = files_behind("the dataset", self._dataset)
+
+    def _check(self) -> None:
         for file in self._files:
             file.check()

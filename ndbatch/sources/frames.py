@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bz2
 import struct
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,15 @@ def require_scale_offset(data: Any, count: int) -> None:
     """The same for `count` values under HDF5's scaleoffset filter, which opens with their bits."""
     if len(data) < _SCALE_OFFSET_HEADER + -(-count * int.from_bytes(data[:4], "little") // 8):
         raise ValueError("it is shorter than its scaleoffset header says")
+
+
+def require_bzip2(data: Any, most: int) -> None:
+    """The same for a stream of at most `most` plain bytes. HDF5's filter hangs on a short one."""
+    stream = bz2.BZ2Decompressor()
+    with suppress(OSError):
+        stream.decompress(data, most)
+    if not stream.eof:
+        raise ValueError("its bzip2 stream does not end")
 
 
 def guard_numcodecs() -> None:

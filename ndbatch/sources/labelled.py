@@ -79,21 +79,29 @@ class NetcdfVariable:
 
     def __init__(self, variable: Any) -> None:
         self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
-        self._marked = variable.scale and _keeps_integers(variable)
+        self._packed = variable.scale and not _keeps_integers(variable)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int):  # A lone masked value would have no dtype.
             return self[key : key + 1][0]
         if not isinstance(values := self._variable[key], np.ma.MaskedArray):
             return values
+        if values.dtype.kind in "iu" and self._packed:  # Its scale is an integer.
+            values = values.astype(np.float64)
         if values.dtype.kind == "f":
             return values.filled(np.nan)
-        return values.data if self._marked else values
+        return values.data if self._variable.scale and values.dtype.kind in "iu" else values
 
 
 def _keeps_integers(variable: Any) -> bool:
-    integers = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "iu"
-    return integers and not set(SCALING) & set(variable.ncattrs())
+    """Say whether netCDF4 gives a variable's stored integers. A lone idle factor leaves them."""
+    factors = {name: each for name, each in _attributes(variable).items() if name in SCALING}
+    idle = [np.array_equal(each, int(name == "scale_factor")) for name, each in factors.items()]
+    return (
+        isinstance(variable.dtype, np.dtype)
+        and variable.dtype.kind in "iu"
+        and idle in ([], [True])
+    )
 
 
 def _attributes(variable: Any) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from ndbatch.sources.protocol import File
 is_zarr_array = is_from({"zarr"}, {"Array"})
 _is_local = is_from({"zarr"}, {"LocalStore", "DirectoryStore"})
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
+_DEFAULTS = {"dimension_separator": "."}
 
 
 def folder_of(item: Any) -> str | None:
@@ -129,5 +130,7 @@ def _continues(before: bytes, after: bytes, shape: tuple[int, ...]) -> bool:
         old, new = json.loads(before), json.loads(after)
         lengths = zip(shape, new.get("shape", ()), strict=True)
         free = dict.fromkeys(("shape", "attributes", "consolidated_metadata"))
-        return all(a <= b for a, b in lengths) and str(old | free) == str(new | free)
+        # As text, since a fill value of NaN is not equal to itself.
+        texts = {json.dumps(_DEFAULTS | each | free, sort_keys=True) for each in (old, new)}
+        return all(a <= b for a, b in lengths) and len(texts) == 1
     return False

@@ -28,7 +28,7 @@ from ndbatch.views.recipe import Recipe
 from ndbatch.views.stored import Stored, Wanted, narrowed
 from ndbatch.workers import Call, Crew
 
-_FORMAT = 2
+_FORMAT = 1
 # File systems keep times in steps, of up to 2 seconds. A write must not fall in the build's own.
 _BACKDATED_NS = 4 * 10**9
 _FLUSHED_BLOCKS = 16

@@ -11,6 +11,8 @@ from ndbatch.allocation import stretches
 from ndbatch.arrays import Array
 from ndbatch.columns import Column, Csr, RaggedRows, dense_array
 from ndbatch.sources import JOB_BYTES, Source
+from ndbatch.sources.memory.columns import ArraySource
+from ndbatch.sources.strided import Strided
 from ndbatch.spans.fetchers import take_now
 
 _SPREAD_ROWS = 16
@@ -19,6 +21,12 @@ _MOST_ROWS = 2**16
 
 def digest_of(source: Source) -> str:
     """Return a digest of all its values if they are in memory, and otherwise of a few rows."""
+    if isinstance(source, Strided) and 0 in (array := source.array()).strides:
+        # A broadcast array may stand for far more values than it holds.
+        held = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        source = (
+            ArraySource(held, missing=source.spec.missing) if source.hints.in_memory else source
+        )
     count, digest = source.spec.shape[0], hashlib.sha256()
     if source.hints.in_memory:
         step = JOB_BYTES * count // max(1, source.spec.bytes_of(range(count)))

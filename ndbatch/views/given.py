@@ -108,7 +108,7 @@ class _Object(_Given):
             folder and os.path.abspath(folder),
             isinstance(value, np.ndarray) and place_in_file(value),
             name if isinstance(name, str | int) else None,
-            digest_of(self._source),
+            repr(value) if isinstance(value, range) else digest_of(self._source),
         ]
         return Origin([self.name, str(self.outline), self._axis, *known], None)
 

@@ -230,3 +230,13 @@ def test_the_plain_iterator_takes_mxnet_arrays():
     batch = ndbatch.NDArrayIter(mx.nd.sparse.csr_matrix(matrix), mx.nd.array(Y), 9, True).next()
     same(batch.data[0], X[batch.index])
     same(batch.label[0], Y[batch.index])
+
+
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_matrix, lambda x: np.array(x, object)])
+def test_the_default_cast_refuses_an_integer_that_it_would_change(form):
+    values = form([[2**24], [2**40], [-(2**24) - 1]])
+    it = NDArrayIter(values, None, 1)
+    assert [it.next().data[0].asnumpy().item() for _ in range(2)] == [2**24, 2**40]
+    with pytest.raises(OverflowError, match=r"data 'data' has the integer -16777217.*dtype="):
+        it.next()
+    assert len(list(NDArrayIter(values, None, 1, dtype="float32"))) == 3

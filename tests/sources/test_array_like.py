@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, open_hdf5
+from ndbatch import NDArrayIter
 from tests.support import Lazy, RowByRow, needs, python, same
 
 X = np.arange(3000.0).reshape(1000, 3)
@@ -50,9 +50,14 @@ def test_an_unknown_object_is_read_on_the_loops_own_thread(stored):
         same(batch.data[0], X[batch.index])
 
 
-def test_a_dtype_that_only_the_first_row_fits_is_an_error():
-    source = Lazy(X)
+def test_python_numbers_that_only_at_first_fit_the_declared_dtype_are_an_error():
+    class Lists(Lazy):
+        def __getitem__(self, key):
+            return self.array[key].tolist()
+
+    source = Lists(X)
     source.dtype = np.dtype("i1")
+    assert NDArrayIter(source, rows=[0]).next().data[0].dtype == "i1"
     with pytest.raises(ValueError, match=r"data 'data' gave shape .* but declares"):
         list(NDArrayIter(source, batch_size=100))
 
@@ -64,11 +69,13 @@ def test_a_dtype_that_only_the_first_row_fits_is_an_error():
     [
         (X, {"shape": (1000, 4)}, "f8"),
         (X + 0.5, {"dtype": np.dtype("i2")}, "f8"),
-        (X, {"dtype": np.dtype("i2")}, "i2"),
+        (X, {"dtype": np.dtype("i2")}, "f8"),
+        (X.astype("f4"), {"dtype": np.dtype("f8")}, "f8"),
+        (X * 0, {"shape": (1000,), "dtype": np.dtype(("f8", 3))}, "f8"),
         (X.astype(str)[:, 0], {"dtype": str}, "O"),
     ],
 )
-def test_the_first_row_overrules_only_what_it_does_not_fit(kind, rows, values, claim, dtype):
+def test_an_array_like_is_believed_over_what_it_declares(kind, rows, values, claim, dtype):
     source = kind(values[:rows])
     vars(source).update(claim)
     source.shape = (rows, *source.shape[1:])
@@ -79,11 +86,13 @@ def test_the_first_row_overrules_only_what_it_does_not_fit(kind, rows, values, c
 
 def test_h5pys_own_views_give_their_values(stored):
     records = np.rec.fromarrays([X[:, 0], X[:, 1:].sum(1)], names=["a", "b"])
+    nested = np.array([(0, row) for row in X - X[0]], [("a", "i1"), ("b", "f8", 3)])
     texts = np.array([b"a", b"bcd"] * 500)
     for wrapped, expected in [
         (stored(X).astype("f4"), X.astype("f4")),
         (stored(records).fields("b"), records["b"]),
         (stored(records).fields(["b"]), records[["b"]]),
+        (stored(nested).fields("b"), nested["b"]),
         (stored(texts).asstr(), texts.astype(str)),
     ]:
         batch = NDArrayIter(wrapped, None, 100, True).next()
@@ -110,10 +119,8 @@ def test_netcdf_variables_give_what_they_give_netcdf4(netcdf):
 
 
 @pytest.mark.parametrize(("name", "values"), [("late", [101, 100.5, 99]), ("gap", [0, 0, np.nan])])
-def test_the_advice_for_a_netcdf_variable_that_is_refused_works(netcdf, name, values):
-    with pytest.raises(ValueError, match=r"open_hdf5\(path, key, unpack=True\)"):
-        list(NDArrayIter(netcdf[name]))
-    same(open_hdf5(netcdf.filepath(), name, unpack=True).read(), values)
+def test_a_packed_netcdf_variable_is_floats_whatever_it_starts_with(netcdf, name, values):
+    same(NDArrayIter(netcdf[name], None, 3).next().data[0], values)
 
 
 @pytest.mark.parametrize("chunks", [None, (70, 3)])

@@ -223,3 +223,10 @@ def test_scattered_hdf5_rows_are_read_in_few_calls(stored, chunks, monkeypatch):
         expected = [rows[row] for row in batch.index]
         assert batch.data[0].tolist() == padded(expected, max(map(len, expected)))
     assert 1 <= len(calls) <= len(it)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "u8"])
+def test_variable_length_rows_of_any_dtype_are_ragged(stored, dtype):
+    dataset = stored(lambda file: write_vlen(file, "x", [[1, 2], [3]], dtype))
+    (found,) = NDArrayIter(dataset, None, 2).next()
+    assert (found.dtype, found.tolist()) == (dtype, [[1, 2], [3, 0]])

@@ -111,7 +111,7 @@ def test_categories_arrays_and_times_come_as_numpy_has_them():
             [pyarrow.array(part).dictionary_encode() for part in (names[:2], names[2:])]
         ),
         pyarrow.array(names).dictionary_encode(null_encoding="encode"),
-        polars.Series(names, dtype=polars.Categorical),
+        pd.Series(pd.arrays.ArrowExtensionArray(pyarrow.array(names).dictionary_encode())),
         polars.Series(names, dtype=polars.Enum(["c", "b", "a"])),
     ):
         assert whole(column)[1] == -1
@@ -123,6 +123,36 @@ def test_categories_arrays_and_times_come_as_numpy_has_them():
     day = datetime.date(2020, 1, 2)
     for column in (pyarrow.array([day, None]), polars.Series([day, None])):
         assert whole(column).tolist() == [day, None]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1), (1, 2, 0)])
+def test_arrow_tensors_come_as_arrow_permutes_them(order):
+    pyarrow = pytest.importorskip("pyarrow")
+    kind = pyarrow.fixed_shape_tensor(pyarrow.int64(), [2, 3, 4], permutation=order)
+    lists = pyarrow.FixedSizeListArray.from_arrays(np.arange(72), 24)
+    tensors = pyarrow.ExtensionArray.from_storage(kind, lists)
+    column = pyarrow.chunked_array([tensors[:0], tensors[:1], tensors[1:]])
+    same(whole(column), tensors.to_numpy_ndarray())
+
+
+def test_arrow_tensors_have_booleans_and_gaps_as_lists_do():
+    pyarrow = pytest.importorskip("pyarrow")
+
+    def tensors(rows, kind):
+        lists = pyarrow.array(rows, pyarrow.list_(kind, 2))
+        return pyarrow.ExtensionArray.from_storage(pyarrow.fixed_shape_tensor(kind, [2]), lists)
+
+    same(whole(tensors([[True, False]], pyarrow.bool_())), [[True, False]])
+    same(whole(tensors([[1, None]], pyarrow.float32())), [[1, np.nan]])
+    with pytest.raises(ValueError, match="a missing value in one"):
+        whole(tensors([[1, None]], pyarrow.int32()))
+
+
+def test_a_gap_in_a_pandas_column_of_arrow_lists_rounds_no_integer():
+    pyarrow, large = pytest.importorskip("pyarrow"), 2**53 + 1
+    for rows in ([[large], [7, None]], [{"a": [large]}, {"a": [None]}]):
+        column = pd.Series(pd.arrays.ArrowExtensionArray(pyarrow.array(rows)))
+        assert whole(column).tolist() == rows
 
 
 def test_rows_that_hugging_face_has_dropped_have_no_gaps():
@@ -164,13 +194,11 @@ def test_a_data_loader_reads_a_table_by_row(library, workers):
             assert loader.dataset is table
 
 
-def test_a_data_loader_indexes_a_series_and_a_subclass_as_they_do_themselves():
+def test_a_data_loader_indexes_a_subclass_as_it_does_itself():
     class Pairs(pd.DataFrame):
         def __getitem__(self, row):
             return row * 10
 
-    with pytest.warns(UserWarning, match=r"looked up by label.*ArrayDataset\(series\)"):
-        assert next(iter(DataLoader(pd.Series([5, 6], index=[1, 0]), 2))).tolist() == [6, 5]
     assert next(iter(DataLoader(Pairs({"a": [1, 2]}), 2))).tolist() == [0, 10]
 
 

@@ -89,14 +89,12 @@ def test_a_chunk_that_was_never_written_reads_as_the_fill_value(tmp_path):
 
 @pytest.mark.parametrize("compressors", [None, "auto"])
 @pytest.mark.parametrize("spoil", [lambda data: data[:-4], lambda data: data * 2, lambda _: b""])
-def test_a_damaged_chunk_is_zarr_s_error(tmp_path, compressors, spoil):
+def test_a_damaged_chunk_is_an_error_that_names_the_input(tmp_path, compressors, spoil):
     array, chunk = written(tmp_path, compressors=compressors), tmp_path / "in/group/c/5/1/1"
     chunk.write_bytes(spoil(chunk.read_bytes()))
-    with pytest.raises((ValueError, RuntimeError)) as theirs:
-        array[50]
     it = NDArrayIter(array, None, 10)
     same(np.concatenate([it.next().data[0] for _ in range(5)]), X[:50])
-    with pytest.raises(theirs.type):
+    with pytest.raises(OSError, match="Cannot read data 'data'"):
         it.next()
 
 
@@ -108,3 +106,9 @@ def test_an_edit_between_epochs_is_seen_and_a_shrunk_array_is_an_error(tmp_path)
     array.resize((101, 7, 5))
     with pytest.raises((IndexError, ValueError)):
         next(iter(it))
+
+
+def test_chunks_of_different_sizes_are_left_to_zarr(tmp_path):
+    pytest.importorskip("zarr", "3.2")
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        assert OURS not in check(written(tmp_path, chunks=[[3, 60, 40], [7], [5]]))

@@ -16,7 +16,7 @@ import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter, Ragged, concat, open_hdf5, view
-from tests.support import ROOT, descriptors, python, same, traced_peak, write_csr
+from tests.support import ROOT, Lazy, descriptors, python, same, to_numpy, traced_peak, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (30_000, 32)).astype(np.float32)
 
@@ -122,8 +122,60 @@ def test_what_cannot_be_watched_needs_a_key(source, folder):
         for value in (X, file["x"], concat([X, X])):
             with pytest.raises(ValueError, match="Pass key="):
                 view(value).cache(folder)
-    for key, values, expected in [("a", X, X), ("a", -X, X), ("b", -X, -X), ("a", X[:9], X[:9])]:
-        same(view(values).cache(folder, key=key).read(), expected)
+
+
+def test_a_copy_is_named_by_all_values_in_memory_and_by_16_rows_of_any_other(folder):
+    edited = X.copy()
+    edited[1, 1] += 1  # It is in none of the 16 rows.
+    labels = [np.array([name, "b"], object) for name in ("a", "c")]
+    for one, other in [
+        (X, edited),
+        (scipy.sparse.csr_matrix(X[:50]), scipy.sparse.csr_matrix(edited[:50])),
+        (concat([Lazy(X), X[:50]]), concat([Lazy(X), edited[:50]])),
+        (np.ma.masked_equal([1.0, 2.0], 1), np.ma.masked_equal([1.0, 2.0], 2)),
+        (Lazy(X), Lazy(-X)),
+        (range(5), range(1, 6)),
+        tuple(view(each).encode(["a", "b", "c"]) for each in labels),
+    ]:
+        for value in (one, other):
+            same(view(value).cache(folder, key="a").read(), to_numpy(view(value).read()))
+    copies = len(list(folder.iterdir()))
+    same(view(X.copy()).cache(folder, key="a").read(), X)
+    same(view(Lazy(edited)).cache(folder, key="a").read(), X)  # The key is the user's promise.
+    assert len(list(folder.iterdir())) == copies
+    same(view(Lazy(edited)).cache(folder, key="b").read(), edited)
+
+
+def test_a_writable_dataset_and_a_table_are_named_by_their_values(stored, folder):
+    dataset, pandas = stored(X[:9], None, {"mode": "r+"}), pytest.importorskip("pandas")
+    for number in (1, 2):
+        dataset[0], frame = number, pandas.DataFrame({"a": [number], "b": [0.5], "c": ["text"]})
+        for each in (view(dataset), view(frame)["a"], view(frame)[["a", "b"]]):
+            same(each.cache(folder, key="v1").read(), each.read())
+
+
+@pytest.mark.parametrize("key", ["x", "m"])
+def test_a_copy_that_was_written_to_is_never_served(source, folder, key):
+    expected = open_hdf5(source, key).read()
+    for name in ["values.bin"] + ["indices.bin", "lengths.bin"] * (key == "m"):
+        it = NDArrayIter(open_hdf5(source, key).cache(folder), None, 10)
+        with next(folder.glob(f"*/{name}")).open("r+b") as file:
+            file.write(bytes(64))
+        if name != "lengths.bin":  # Those are in memory by now.
+            with pytest.raises(OSError, match=r"written to. Call .cache\(\) again"):
+                it.next()
+        assert (open_hdf5(source, key).cache(folder).read() != expected).sum() == 0
+
+
+def test_joined_windows_of_other_episodes_are_another_view(folder):
+    series = view(np.arange(100))
+    one, other = (
+        concat([series[:50].windows(4, pad=(3, 0)), series[50:].windows(4, pad=(3, 0), episodes=e)])
+        for e in ([20, 30], [30, 20])
+    )
+    assert one != other
+    for each in (one, other):
+        same(each.mask.cache(folder, key="v1").read(), each.mask.read())
 
 
 def test_one_key_keeps_apart_what_can_be_told_apart(folder, tmp_path):

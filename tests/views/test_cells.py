@@ -152,9 +152,11 @@ def test_columns_in_a_zarr_store_are_labels(tmp_path, lazy):
 def test_a_piece_without_names_does_not_hide_that_the_others_disagree(tmp_path):
     pattern, plain = two_files(tmp_path, "ab", "ba"), scipy.sparse.csr_matrix([[7, 8]])
     one, other = (open_hdf5(tmp_path / f"{number}.h5ad", "X") for number in (0, 1))
-    with pytest.raises(ValueError, match=r"input 2 .* has no names"):
+    with pytest.raises(ValueError, match=r"input 2 .* has none"):
         concat([one, other, plain])
-    same(concat([open_hdf5(pattern, "X"), plain]).read(), [[1, 2], [12, 11], [7, 8]])
+    same(
+        concat([open_hdf5(pattern, "X"), plain], join="position").read(), [[1, 2], [12, 11], [7, 8]]
+    )
 
 
 def two_files(folder, first, second, dense=False):
@@ -196,11 +198,12 @@ def test_columns_are_matched_by_name_and_occurrence(
     same(joined[:, ::-1].read(), np.array(expected)[:, ::-1])
 
 
-def test_renamed_genes_are_joined_by_position_with_a_warning(tmp_path):
-    with pytest.warns(
-        UserWarning, match="1 are shared and 'b' is not. They are joined by position"
-    ):
-        same(open_hdf5(two_files(tmp_path, "ab", "ac"), "X").read(), [[1, 2], [11, 12]])
+def test_some_cells_of_a_lazy_anndata_give_their_sparse_rows(tmp_path):
+    pytest.importorskip("dask"), pytest.importorskip("xarray")
+    counts = scipy.sparse.csr_matrix(np.arange(45.0).reshape(9, 5) % 4)
+    anndata.AnnData(counts).write_zarr(tmp_path / "a.zarr")
+    chosen = anndata.experimental.read_lazy(tmp_path / "a.zarr")[[1, 2, 7]]
+    same(NDArrayIter(chosen.X, None, 3).next().data[0], counts[[1, 2, 7]].toarray())
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,11 @@ def join(rng, pair, _):
     given = scipy.sparse.csr_matrix(other) if pair.sparse else other
     order = slice(None, None, int(rng.choice([1, -1])))
     segments = [pair.segments or (len(pair.values),), (len(other),)][order]
-    joined, values = concat([pair.view, given][order]), np.concatenate([pair.values, other][order])
+    join = "position" if pair.view.columns else None
+    joined, values = (
+        concat([pair.view, given][order], join=join),
+        np.concatenate([pair.values, other][order]),
+    )
     return Pair(joined, values, pair.sparse, (*segments[0], *segments[1]))
 
 

@@ -4,8 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from ndbatch import NDArrayIter, concat, open_hdf5, view
-from ndbatch.cli import main
+from ndbatch import NDArrayIter, open_hdf5, view
 from tests.support import same, traced_peak
 from tests.views.oracle import windows_of
 
@@ -34,7 +33,7 @@ def years(tmp_path):
 @pytest.mark.parametrize("shuffle", [False, True, "chunks"])
 def test_24_steps_in_and_one_out_of_a_crop_are_xarrays(years, shuffle):
     pattern, expected = years
-    t = open_hdf5(pattern, "t", unpack=True)[:, 1, 2:9, :4]
+    t = open_hdf5(pattern, "t")[:, 1, 2:9, :4]
     windows = t.windows(25, episodes=[len(t)])
     it = NDArrayIter(windows[:, :24], windows[:, 24], 16, shuffle, buffer_bytes=6000)
     assert t.dtype == expected.dtype == np.float64 and np.isnan(expected).any()
@@ -45,21 +44,9 @@ def test_24_steps_in_and_one_out_of_a_crop_are_xarrays(years, shuffle):
 
 
 def test_only_the_chunks_of_the_crop_are_decoded(years, decodes):
-    t = open_hdf5(years[0], "t", unpack=True)[:, 1, 2:9, :4]
+    t = open_hdf5(years[0], "t")[:, 1, 2:9, :4]
     list(NDArrayIter(t.windows(25, episodes=t.segments), None, 16, True).repeat(2))
     assert len(decodes) == 3 * 8 * 2
-
-
-def test_packed_values_stay_as_stored_unless_asked_but_not_without_a_word(years, tmp_path, capsys):
-    with pytest.warns(UserWarning, match=r"2019\.nc.*2020\.nc.*scale_factor.*unpack=True"):
-        stored = open_hdf5(years[0], "t")
-    with h5py.File(tmp_path / "2019.nc") as one, h5py.File(tmp_path / "2020.nc") as other:
-        same(stored[:63].read(), one["t"][:])
-        assert "scale_factor and add_offset and _FillValue" in NDArrayIter(one["t"]).explain()
-        with pytest.warns(UserWarning, match="differ in scale_factor"):
-            concat([one["t"], view(other["t"]).astype("f4")])
-    assert main(["inspect", str(tmp_path / "2019.nc"), "t"]) == 0
-    assert "scale_factor" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

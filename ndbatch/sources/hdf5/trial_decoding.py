@@ -9,7 +9,10 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+import sys
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +25,8 @@ from ndbatch.sources.hdf5.filters import Filter, filters_of
 
 # HDF5 leaves the numbers from 32768 to 65535 to filters that are not shared.
 _OURS = 61_453
-_NBIT, _SCALE_OFFSET, _BLOSC, _LZ4, _BITSHUFFLE = 5, 6, 32001, 32004, 32008
+_SZIP, _NBIT, _SCALE_OFFSET = 4, 5, 6
+_BZIP2, _BLOSC, _LZ4, _BITSHUFFLE = 307, 32001, 32004, 32008
 _SIZE, _ADDRESS = ctypes.c_size_t, ctypes.c_void_p
 _Function = ctypes.CFUNCTYPE(
     _SIZE, ctypes.c_uint, _SIZE, _ADDRESS, _SIZE, _ADDRESS, ctypes.POINTER(_ADDRESS)
@@ -48,26 +52,37 @@ class TrialDecoder:
         self._fill = dataset.fillvalue if dataset.scaleoffset is not None else None
 
     def decode(self, chunks: list[Any], mask: int = 0) -> None:
-        """Raise ValueError for a chunk that is not whole, and NotAllowed if that cannot be told."""
+        """Raise ValueError for a chunk that is not whole."""
         checks: list[_Check] = [self._require_plain]
-        spread = 0
+        skipped, count = 0, math.prod(self._chunk)
         for place, each in enumerate(self._filters):
             if mask >> place & 1:  # Skip it, and the one of ours that follows it.
-                spread |= 0b110 << 2 * place
+                skipped |= 0b110 << 2 * place
             else:
-                checks.append(partial(_require_frame, each, self._chunk))
+                checks.append(partial(_require_frame, each, count, self.chunk_bytes))
+        for chunk in chunks:
+            checks[-1](chunk)  # This much can be told of any filters.
+            with suppress(NotAllowed):
+                self._try(chunk, skipped, checks)
+                if self._filters[-1].code == _SZIP and not mask >> len(self._filters) - 1 & 1:
+                    # Its stream has no length, but what follows a whole one makes no difference.
+                    plain = self._plain
+                    self._try(bytes(chunk) + b"\x55\xaa" * 32, skipped, checks)
+                    if self._plain != plain:
+                        raise ValueError("its szip stream ends too soon")
+
+    def _try(self, chunk: Any, mask: int, checks: list[_Check]) -> None:
+        corner, room = (0,) * len(self._chunk), np.empty(1, f"V{self._type.get_size()}")
         with h5py.File(f"trial {next(_NAMES)}", "w", driver="core", backing_store=False) as file:
-            twin, corner = self._twin(file), (0,) * len(self._chunk)
+            self._twin(file).write_direct_chunk(corner, chunk, mask)
+            twin = h5py.h5d.open(file.id, b"twin")  # Until it is opened again, the mask is ignored.
             first = twin.get_space()
             first.select_hyperslab(corner, (1,) * len(corner))
-            for chunk in chunks:
-                twin.write_direct_chunk(corner, chunk, spread)
-                _waiting[:], _faults[:] = checks, []
-                try:
-                    room = np.empty(1, f"V{self._type.get_size()}")
-                    twin.read(h5py.h5s.create_simple((1,)), first, room, self._type)
-                except OSError as error:
-                    raise ValueError(_faults[0] if _faults else error) from None
+            _waiting[:], _faults[:] = checks, []
+            try:
+                twin.read(h5py.h5s.create_simple((1,)), first, room, self._type)
+            except OSError as error:
+                raise ValueError(_faults[0] if _faults else error) from None
 
     def _twin(self, file: Any) -> Any:
         """Return a dataset of one chunk, whose filters have exactly the values of the user's."""
@@ -96,27 +111,33 @@ class TrialDecoder:
     def _require_plain(self, data: Any) -> None:
         if len(data) < self.chunk_bytes:
             raise ValueError(f"it decodes to {len(data)} bytes, not {self.chunk_bytes}")
+        self._plain = zlib.crc32(data[: self.chunk_bytes])
 
 
-def _require_frame(entry: Filter, chunk: tuple[int, ...], data: Any) -> None:
+def _require_frame(entry: Filter, count: int, size: int, data: Any) -> None:
+    """Check what a filter is about to be given, for a chunk of `count` values and `size` bytes."""
     values = entry.values
     if entry.code == _BLOSC:
         frames.require_blosc(data)
+    elif entry.code == _BZIP2:
+        frames.require_bzip2(data, 2 * size + 2**10)
     elif entry.code == _LZ4:
         frames.require_blocks(data)
     elif entry.code == _BITSHUFFLE and any(values[4:5]):
         frames.require_blocks(data, values[2])
     elif entry.code == _SCALE_OFFSET:
-        frames.require_scale_offset(data, math.prod(chunk))
+        frames.require_scale_offset(data, count)
     elif entry.code == _NBIT and len(values) == 8:  # So many describe a plain number.
         _, unused, *_, bits, _ = values
-        if not unused and 8 * len(data) < math.prod(chunk) * bits:
+        if not unused and 8 * len(data) < count * bits:
             raise ValueError("it is shorter than its values' bits")
 
 
 def _look(flags: int, count: int, values: int, size: int, room: int, data: Any) -> int:
     """Run the next check. To libhdf5, 0 is a failure and `size` leaves the bytes as they are."""
     try:
+        if size > sys.maxsize:  # zstd's filter passes on its code for an error as a size.
+            raise ValueError("it cannot be decompressed")
         _waiting.pop()(memoryview((ctypes.c_ubyte * size).from_address(data[0])).cast("B"))
     except ValueError as error:
         _faults.append(str(error))

@@ -93,8 +93,6 @@ class ChunkVerifier:
         try:
             if not stored_raw(dataset, corner, len(stored), self._decoder.chunk_bytes):
                 self._decoder.decode([stored], mask)
-        except allow_list.NotAllowed:
-            self._unchecked[:] = False
         except ValueError as error:
             raise self._handle.damaged(corner, error) from None
 

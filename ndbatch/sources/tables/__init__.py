@@ -48,7 +48,7 @@ def is_column(value: Any) -> bool:
 
 
 def columns_of(table: Any) -> list[tuple[Any, Opener]]:
-    """Return the name of each column, and what opens it. An index that pandas stored is none."""
+    """Return the name of each column, and what opens it. pandas' unnamed index is none."""
     columns = next(split for recognises, split in _TABLES if recognises(table))(table)
     return [(name, opener) for name, opener in columns if not is_index(name)] or columns
 

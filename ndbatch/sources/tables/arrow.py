@@ -21,16 +21,11 @@ from ndbatch.sources.watched import files_mapped_at, watched
 
 
 def columns_of(table: Any) -> list[tuple[Any, Opener]]:
-    """Return the name of each column, and what opens it."""
-    columns = dict(enumerate(table.schema.names))
-    kept = features(table.schema, list(columns.values()))
-    return [(n, partial(open_column, table.column(at))) for at, n in columns.items() if n in kept]
-
-
-def features(schema: Any, names: list[str]) -> set[str]:
-    """Return those of `names` that are not an index which pandas has stored, unless all are."""
-    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
-    return set(names) - {name for name in indexes if isinstance(name, str)} or set(names)
+    """Return the name of each column, and what opens it. An index that pandas stored is none."""
+    indexes = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    pairs = zip(table.schema.names, table.columns, strict=True)
+    columns: list[tuple[Any, Opener]] = [(n, partial(open_column, each)) for n, each in pairs]
+    return [(name, opener) for name, opener in columns if name not in indexes] or columns
 
 
 def open_column(column: Any, title: str) -> Source:

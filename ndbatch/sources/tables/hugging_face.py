@@ -19,10 +19,10 @@ _is_class_label = is_from({"datasets"}, {"ClassLabel"})
 
 def columns_of(dataset: Any) -> list[tuple[Any, Opener]]:
     """Return the name of each column that the dataset's format shows, and what opens it."""
+    # They are in the table's order, since `shuffle` and `select` may sort the format's own list.
     shown = dataset.format
-    names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
-    kept = arrow.features(dataset.data.schema, names)
-    return [(name, partial(_open, dataset, [name])) for name in names if name in kept]
+    names = set(dataset.column_names if shown["output_all_columns"] else shown["columns"])
+    return [(n, partial(_open, dataset, [n])) for n in dataset.column_names if n in names]
 
 
 def open_column(column: Any, title: str) -> Source:

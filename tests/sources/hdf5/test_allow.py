@@ -251,7 +251,8 @@ def test_optional_codecs_are_used_if_they_are_there(stored, blocked, says):
         except OSError as error:
             print("OSError", error)
     """
-    output = python(code, stored(X, **hdf5plugin.Zstd()).file.filename, *blocked)
+    path = stored(X, **hdf5plugin.Zstd()).file.filename
+    output = python(code, path, *blocked, HDF5_PLUGIN_PATH=path)  # netCDF4 puts its own there.
     assert re.search(says, output) and (len(blocked) == 2 or output.split()[-1] == str(X.sum()))
 
 

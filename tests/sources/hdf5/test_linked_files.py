@@ -3,14 +3,16 @@
 import gzip
 import io
 import os
+import shutil
 import warnings
 
 import h5py
 import numpy as np
 import pytest
 
-from ndbatch import NDArrayIter, open_hdf5
+from ndbatch import DataLoader, NDArrayIter, open_hdf5
 from ndbatch.cli import main
+from ndbatch.sources import hdf5
 from tests.support import python, same
 
 X = np.arange(1, 1 + 4000 * 64, dtype=np.float32).reshape(4000, 64)
@@ -178,12 +180,37 @@ def test_sources_that_libhdf5_finds_give_no_warning(tmp_path, monkeypatch, name)
         (lambda path: h5py.File(path, "w").close(), "s1.h5' has no 'x'"),
     ],
 )
-def test_a_source_that_would_read_as_fill_values_is_warned_of(tmp_path, capsys, change, message):
+def test_rows_that_would_read_as_fill_values_are_an_error(tmp_path, capsys, change, message):
     path = write_virtual(tmp_path)
     change(tmp_path / "s1.h5")
-    with pytest.warns(UserWarning, match=message):
-        NDArrayIter(open_hdf5(path, "x"))
+    with h5py.File(path) as file:
+        for it in (NDArrayIter(open_hdf5(path, "x"), None, 1000), DataLoader(file["x"], 1000)):
+            batches = [it.next(), it.next()]
+            same(np.concatenate([np.reshape([*b], (1000, 64)) for b in batches]), X[:2000])
+            with pytest.raises(OSError, match=f"Cannot read .*'/x'.*{message}.*rows="):
+                it.next()
     assert main(["inspect", str(path)]) == 0 and message in capsys.readouterr().out
+
+
+def test_the_rows_between_those_of_a_missing_source_can_be_read(stored):
+    def write(file):
+        file["there"], layout = [1, 2, 3], h5py.VirtualLayout((6,), int)
+        layout[::2] = h5py.VirtualSource(".", "there", (3,))
+        layout[1::2] = h5py.VirtualSource("gone.h5", "x", (3,))
+        file.create_virtual_dataset("x", layout)
+
+    same(NDArrayIter(dataset := stored(write), None, 3, rows=[0, 2, 4]).next().data[0], [1, 2, 3])
+    with pytest.raises(OSError, match=r"'gone\.h5' is missing"):
+        NDArrayIter(dataset, rows=[3]).next()
+
+
+def test_a_new_interpreter_is_not_sent_to_a_source_that_has_been_replaced(tmp_path):
+    with h5py.File(write_virtual(tmp_path)) as file:
+        (dataset := file["x"])[...]
+        assert hdf5.reduce(dataset)
+        os.replace(shutil.copy(tmp_path / "s0.h5", tmp_path / "new.h5"), tmp_path / "s1.h5")
+        with pytest.raises(TypeError, match=r"s1\.h5', a source of .* has been replaced"):
+            hdf5.reduce(dataset)
 
 
 def test_the_plugins_that_a_source_needs_are_loaded(tmp_path):
@@ -209,8 +236,9 @@ def test_external_storage_is_watched(stored, tmp_path):
     halve(raw)
     with pytest.raises(OSError, match=r"values\.bin', which holds its values, has shrunk"):
         rest_is_right(it)
-    with pytest.warns(UserWarning, match=r"values\.bin' is too short"):
-        NDArrayIter(dataset)
+    rest_is_right(NDArrayIter(dataset, None, 500, rows=range(2000)))
+    with pytest.raises(OSError, match=r"values\.bin' is too short"):
+        NDArrayIter(dataset, rows=[2000]).next()
 
 
 def test_a_dangling_external_link_names_the_missing_file(tmp_path, capsys):

@@ -1,15 +1,16 @@
 """Real files, and random ones, give h5py's values."""
 
 from contextlib import suppress
+from functools import partial
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pytest
 
-from ndbatch import NDArrayIter
+from ndbatch import NDArrayIter, open_hdf5, view
 from tests.sources.hdf5.oracle import agrees_with_h5py
-from tests.support import ROOT
+from tests.support import ROOT, same
 
 REAL = sorted(path for path in (ROOT.parent / "shared/hdf5").glob("*") if path.suffix != ".md")
 
@@ -31,7 +32,16 @@ def test_real_files_give_h5pys_values(path):
         datasets = list(readable_datasets(file))
         assert datasets
         for dataset in datasets:
-            agrees_with_h5py(dataset, size=max(2, len(dataset) // 10))
+            if b"not a netCDF variable" not in dataset.attrs.get("NAME", b""):
+                stored = partial(view, unpack=False) if path.suffix == ".nc" else lambda x: x
+                agrees_with_h5py(dataset, size=max(2, len(dataset) // 10), given=stored)
+
+
+@pytest.mark.skipif(not REAL, reason="the real files in ../shared/hdf5 are absent")
+def test_a_real_netcdf_file_gives_netcdf4s_values():
+    (path,) = (path for path in REAL if path.suffix == ".nc")
+    with pytest.importorskip("netCDF4").Dataset(path) as file:
+        same(open_hdf5(path, "soil_moisture").read(), file["soil_moisture"][:].filled(np.nan))
 
 
 def draw(rng):
