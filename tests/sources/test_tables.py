@@ -126,13 +126,13 @@ def test_categories_arrays_and_times_come_as_numpy_has_them():
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1), (1, 2, 0)])
-def test_arrow_tensors_come_as_arrow_permutes_them(order):
+def test_arrow_tensors_come_as_their_permutation_says(order):
     pyarrow = pytest.importorskip("pyarrow")
     kind = pyarrow.fixed_shape_tensor(pyarrow.int64(), [2, 3, 4], permutation=order)
     lists = pyarrow.FixedSizeListArray.from_arrays(np.arange(72), 24)
     tensors = pyarrow.ExtensionArray.from_storage(kind, lists)
     column = pyarrow.chunked_array([tensors[:0], tensors[:1], tensors[1:]])
-    same(whole(column), tensors.to_numpy_ndarray())
+    same(whole(column), np.arange(72).reshape(3, 2, 3, 4).transpose(0, *np.add(order, 1)))
 
 
 def test_arrow_tensors_have_booleans_and_gaps_as_lists_do():

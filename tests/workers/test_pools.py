@@ -80,7 +80,7 @@ def test_forked_workers_share_no_position_and_no_lock_of_an_hdf5_file(run):
         h5py.File("log.h5", "a").close()
         with h5py.File(open("log.h5", "rb")) as file:
             try:
-                DataLoader(file["x"], 1, **options).next()
+                DataLoader(file["x"], 1, collate_fn=list, **options).next()
             except TypeError as error:
                 print("thread_pool=True" in str(error))
     """

@@ -69,7 +69,8 @@ class Handle:
         self._stat = self._stat_now()
         stream = file_object(file) if self.driver == "fileobj" else None
         self._measure = None if stream is None else size_of_file_object(stream)
-        self._stream = stream if self.read_only else None
+        # One that can be written may rightly be edited, as a writable file may.
+        self._stream = None if getattr(stream, "writable", bool)() else stream
         self._stream_stamp = _stamp_of(self._stream)
         self._members = [
             WatchedPath(self._name, path) for path in self.read_only * members_of(file)

@@ -104,6 +104,7 @@ def _open_chunk(chunk: Any, title: str) -> Source:
         )
     flat = _to_numpy(values)
     if shape:
+        # Not `to_numpy_ndarray`, which scrambles the values if three axes trade places.
         order = getattr(kind, "permutation", None) or range(len(shape))
         return ArraySource(flat.reshape(len(chunk), *shape).transpose(0, *(1 + n for n in order)))
     pointers = chunk.offsets.to_numpy().astype(np.int64) if len(chunk) else np.zeros(1, np.int64)
