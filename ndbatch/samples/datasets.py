@@ -18,7 +18,7 @@ from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
 from ndbatch.samples import fetching
 from ndbatch.samples.fetching import SAMPLE_RNG, Getter
-from ndbatch.sources import Ragged, tables
+from ndbatch.sources import Ragged, hdf5, tables
 from ndbatch.sources.libraries import is_from, package_of
 from ndbatch.spans.source_rows import Indices, Purpose, SourceRows
 from ndbatch.views import View, open_inputs, view
@@ -182,15 +182,26 @@ class ArrayDataset(_Batched[Sample]):
 class _InFile(ArrayDataset[Any]):
     """An array in a file that is itself a loader's dataset, read and checked as any input is."""
 
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self._sound_groups: set[int] = set()
+
     def _getter(self, indices: Indices, purpose: Purpose) -> Getter:
-        if not isinstance(indices, list) or all(type(index) is int for index in indices):
+        (array,), (rows,) = self._given, self._columns
+        source, keys = rows.view.source, indices if isinstance(indices, list) else list(indices)
+        changed = rows.view.finish is not None or source.spec.shape != array.shape
+        if not all(isinstance(key, int | np.integer) for key in keys):  # A sampler's slices, say.
+            if changed:
+                return lambda place: np.asarray(view(array)[keys[place]])
+        elif changed or not (hdf5.recognises(array) and source.groups and source.chunked):
             return super()._getter(indices, purpose)
-        # A sampler's other keys, such as slices, are the array's own to answer.
-        (array,), opened = self._given, self._columns[0].view
-        if opened.meaning.packing:
-            return lambda place: np.asarray(view(array)[indices[place]])
-        samples = [array[key] for key in indices]
-        opened.source.check()
+        else:  # h5py keeps chunks from one batch to the next. We decode each once, to check it.
+            row_in = dict(zip(source.groups.of(np.array(keys)).tolist(), keys, strict=True))
+            if new := row_in.keys() - self._sound_groups:
+                rows.read([row_in[group] for group in new])
+                self._sound_groups |= new
+        samples = [array[key] for key in keys]
+        source.check()
         return samples.__getitem__
 
 

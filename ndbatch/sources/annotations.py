@@ -35,7 +35,7 @@ class Tree:
         return Categories(list(map(as_text, self.read(names).tolist())))
 
 
-def columns_in(tree: Tree, axis: int, count: int) -> Columns | None:
+def columns_in(tree: Tree, axis: int, count: int, sparse: bool) -> Columns | None:
     """Return the names of the `count` columns of a matrix whose rows are on `axis`, if any."""
     parent, name = posixpath.split(tree.path.strip("/"))
     root = "../.." if posixpath.basename(parent) == "layers" else ".."
@@ -43,7 +43,7 @@ def columns_in(tree: Tree, axis: int, count: int) -> Columns | None:
     if axis:  # loom stores genes by cells.
         places = [(f"{root}/row_attrs/Gene", "")] * (layer or name == "matrix")
     else:
-        places = [("features/name", "features/id"), ("gene_names", "genes")]
+        places = [("features/name", "features/id"), ("gene_names", "genes")] * sparse
         places += [(f"../{name.replace('X', 'var')}", "")] * (name in ("X", "raw.X"))
         places += [(f"{root}/var", "")] * layer
     for names_at, ids_at in places:

@@ -87,8 +87,7 @@ def answer(title: str, indexer: Any, key: Any, files: Sequence[File] = ()) -> An
             file.check()
         try:
             values = indexer[key]
-            if is_xarray(values):  # Without its coordinates, which may be lazy too.
-                return getattr(values, "variable", values).compute()
+            values = values.data if is_xarray(values) else values  # This reads it.
             return values.compute() if _is_dask(values) else values
         except StopIteration as error:  # It would look like the end of the epoch.
             raise RuntimeError(f"{title} raised StopIteration") from error

@@ -26,7 +26,7 @@ def is_pandas_in_xarray(value: Any) -> bool:
 def pandas_in(title: str, column: Any) -> Any:
     """Return the pandas array that such a column is."""
     files = files_behind(title, column)
-    values = answer(title, column, slice(None), files).data
+    values = answer(title, column, slice(None), files)
     values = getattr(values, "array", values)
     # AnnData leaves out the categories that a slice does not use, which would change its codes.
     return values.set_categories(column.dtype.categories) if column.dtype == "category" else values

@@ -154,6 +154,8 @@ class Meaning:
 
     def unlabelled(self) -> Meaning:
         """Return it without its labels, which may be large."""
+        if self.columns is None and not self.axes:
+            return self
         return replace(self, columns=None, axes=tuple(Axis(axis.name) for axis in self.axes))
 
     def lines(self) -> Iterator[str]:

@@ -15,7 +15,7 @@ from ndbatch.sources import hdf5, labelled, tables, zarr_meanings
 from ndbatch.sources.array_like import is_xarray
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.libraries import is_from
-from ndbatch.sources.meaning import Meaning
+from ndbatch.sources.meaning import Columns, Meaning
 from ndbatch.sources.memory import tensors
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.memory.csr import open_sparse
@@ -71,6 +71,8 @@ def meaning_of(title: str, value: Any, source: Source, axis: int, labels: bool =
         return labelled.meaning_in_netcdf4(value, axis, labels)
     if is_xarray(value) and not labelled.is_pandas_in_xarray(value):
         return labelled.meaning_in_xarray(value, dtype, axis, labels)
+    if labels and not axis and tables.is_one_array(value):
+        return Meaning(columns=Columns.of(value.columns.tolist()))
     return source.meaning
 
 

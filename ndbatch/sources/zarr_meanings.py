@@ -36,7 +36,8 @@ def meaning_of(title: str, value: Any, axis: int, labels: bool) -> Meaning:
         else:
             shape = tuple(item.attrs.get("shape", ()))
         if labels and len(shape) == 2:
-            return replace(meaning, columns=columns_in(tree, axis, rows_first(shape, axis)[1]))
+            count, sparse = rows_first(shape, axis)[1], not is_zarr_array(item)
+            return replace(meaning, columns=columns_in(tree, axis, count, sparse))
         return meaning
 
 

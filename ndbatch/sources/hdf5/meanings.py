@@ -39,7 +39,9 @@ def meaning_of(title: str, value: Any, axis: int, labels: bool = False) -> Meani
                 () if encodings.nullable(item) else checked_matrix(title, item),
             )
         if labels and shape:
-            return replace(meaning, columns=columns_in(tree, axis, shape[1]))
+            return replace(
+                meaning, columns=columns_in(tree, axis, shape[1], isinstance(item, h5py.Group))
+            )
         return meaning
 
 

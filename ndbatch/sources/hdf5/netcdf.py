@@ -21,17 +21,19 @@ RENAMED = "_nc4_non_coord_"
 _NO_VALUES = "This is a netCDF dimension but not a netCDF variable"
 # What goes wrong when an attribute of netCDF's is not as netCDF writes it.
 _ODD = (AttributeError, IndexError, KeyError, OSError, RuntimeError, TypeError, ValueError)
+_last_length: dict[Any, int] = {}
 
 
 def is_variable(dataset: Any) -> bool:
     """Say whether a dataset is in a netCDF file."""
-    if any(
-        h5py.h5a.exists(dataset.id, n, obj_name=b"/") for n in (b"_NCProperties", b"_nc3_strict")
-    ):
+    if h5py.h5a.exists(dataset.id, b"_NCProperties", obj_name=b"/"):
         return True
-    # Before netCDF 4.4, only the dimensions tell.
+    if not h5py.h5a.get_num_attrs(dataset.id):
+        return False
+    # Before netCDF 4.4, only the dimensions tell, or the mark of the classic model.
     marked = [dataset, *filter(None, _attached(dataset))]
-    return any(h5py.h5a.exists(each.id, b"_Netcdf4Dimid") or _is_bare(each) for each in marked)
+    classic = h5py.h5a.exists(dataset.id, b"_nc3_strict", obj_name=b"/")
+    return classic or any(h5py.h5a.exists(d.id, b"_Netcdf4Dimid") or _is_bare(d) for d in marked)
 
 
 def variable(item: Any) -> Any:
@@ -61,7 +63,7 @@ def coordinates(dimension: Any) -> Any:
 
 def full_shape(dataset: Any) -> tuple[int, ...]:
     """Return a variable's shape. An unlimited dimension is as long as its longest variable."""
-    if None not in dataset.maxshape or not is_variable(dataset):
+    if not is_variable(dataset) or None not in dataset.maxshape:
         return tuple(dataset.shape)
     axes = zip(dataset.shape, dataset.maxshape, dimensions(dataset), strict=True)
     return tuple(n if most or not each else max(n, _length(each)) for n, most, each in axes)
@@ -151,8 +153,15 @@ def _numbered(dataset: Any, number: int) -> Any:
 
 
 def _length(dimension: Any) -> int:
-    lengths = [0 if _is_bare(dimension) else dimension.shape[0]]
-    for reference, axis in dimension.attrs.get("REFERENCE_LIST", ()):
-        with suppress(*_ODD):  # A variable may have been deleted.
-            lengths.append(h5py.h5r.dereference(reference, dimension.id).shape[axis])
-    return int(max(lengths))
+    """Each of a file's hundreds of variables asks this, so the last answer is kept."""
+    fixed = dimension.file.id.get_intent() == h5py.h5f.ACC_RDONLY
+    # libhdf5 gives a file another number each time that it is opened.
+    if (length := _last_length.get(key := (dimension.id.fileno, dimension.name))) is None:
+        lengths = [0 if _is_bare(dimension) else dimension.shape[0]]
+        for reference, axis in dimension.attrs.get("REFERENCE_LIST", ()):
+            with suppress(*_ODD):  # A variable may have been deleted.
+                lengths.append(h5py.h5r.dereference(reference, dimension.id).shape[axis])
+        length = int(max(lengths))
+        _last_length.clear()
+        _last_length.update({key: length} if fixed else {})
+    return length

@@ -20,7 +20,7 @@ import h5py
 import numpy as np
 
 from ndbatch.sources import frames
-from ndbatch.sources.hdf5.allow_list import NotAllowed
+from ndbatch.sources.hdf5.allow_list import NotAllowed, require
 from ndbatch.sources.hdf5.filters import Filter, filters_of
 
 # HDF5 leaves the numbers from 32768 to 65535 to filters that are not shared.
@@ -50,6 +50,9 @@ class TrialDecoder:
         opaque = h5py.h5t.create(h5py.h5t.OPAQUE, element_bytes)
         self._type = opaque if dataset.dtype.hasobject else dataset.id.get_type().copy()
         self._fill = dataset.fillvalue if dataset.scaleoffset is not None else None
+        self._file: Any = None
+        self._twin: Any = None
+        self._usable, self._plain = True, 0
 
     def decode(self, chunks: list[Any], mask: int = 0) -> None:
         """Raise ValueError for a chunk that is not whole."""
@@ -60,31 +63,46 @@ class TrialDecoder:
                 skipped |= 0b110 << 2 * place
             else:
                 checks.append(partial(_require_frame, each, count, self.chunk_bytes))
+        szip = self._filters[-1].code == _SZIP and not mask >> len(self._filters) - 1 & 1
         for chunk in chunks:
             checks[-1](chunk)  # This much can be told of any filters.
             with suppress(NotAllowed):
                 self._try(chunk, skipped, checks)
-                if self._filters[-1].code == _SZIP and not mask >> len(self._filters) - 1 & 1:
-                    # Its stream has no length, but what follows a whole one makes no difference.
+                if szip:  # Its stream has no length, but what follows a whole one does not count.
                     plain = self._plain
                     self._try(bytes(chunk) + b"\x55\xaa" * 32, skipped, checks)
                     if self._plain != plain:
                         raise ValueError("its szip stream ends too soon")
 
-    def _try(self, chunk: Any, mask: int, checks: list[_Check]) -> None:
-        corner, room = (0,) * len(self._chunk), np.empty(1, f"V{self._type.get_size()}")
-        with h5py.File(f"trial {next(_NAMES)}", "w", driver="core", backing_store=False) as file:
-            self._twin(file).write_direct_chunk(corner, chunk, mask)
-            twin = h5py.h5d.open(file.id, b"twin")  # Until it is opened again, the mask is ignored.
-            first = twin.get_space()
-            first.select_hyperslab(corner, (1,) * len(corner))
-            _waiting[:], _faults[:] = checks, []
-            try:
-                twin.read(h5py.h5s.create_simple((1,)), first, room, self._type)
-            except OSError as error:
-                raise ValueError(_faults[0] if _faults else error) from None
+    def close(self) -> None:
+        """Let go of the file in memory. The next trial makes another."""
+        self._file = self._twin = None
 
-    def _twin(self, file: Any) -> Any:
+    def _try(self, chunk: Any, mask: int, checks: list[_Check]) -> None:
+        require(self._usable, "its filters cannot be tried")
+        if self._file is None:
+            self._file = h5py.File(
+                f"trial {next(_NAMES)}", "w", driver="core", backing_store=False, rdcc_nbytes=0
+            )
+            self._usable = False
+            self._twin, self._usable = self._made_twin(), True
+        corner, room = (0,) * len(self._chunk), np.empty(1, f"V{self._type.get_size()}")
+        self._twin.write_direct_chunk(corner, chunk, mask)
+        if mask:  # Until it is opened again, libhdf5 ignores the mask.
+            self._twin = None
+            self._twin = h5py.h5d.open(self._file.id, b"twin")
+        first = self._twin.get_space()
+        first.select_hyperslab(corner, (1,) * len(corner))
+        _waiting[:], _faults[:] = checks, []
+        try:
+            self._twin.read(h5py.h5s.create_simple((1,)), first, room, self._type)
+        except OSError as error:
+            raise ValueError(_faults[0] if _faults else error) from None
+        finally:
+            if mask:  # It would stick to the next chunk.
+                self.close()
+
+    def _made_twin(self) -> Any:
         """Return a dataset of one chunk, whose filters have exactly the values of the user's."""
         properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         properties.set_chunk(self._chunk)
@@ -98,7 +116,7 @@ class TrialDecoder:
                 properties.set_filter(each.code, h5py.h5z.FLAG_OPTIONAL, given)
                 properties.set_filter(_OURS)
             space = h5py.h5s.create_simple(self._chunk)
-            twin = h5py.h5d.create(file.id, b"twin", self._type, space, properties)
+            twin = h5py.h5d.create(self._file.id, b"twin", self._type, space, properties)
         except (OSError, RuntimeError, ValueError):
             raise NotAllowed("its filters cannot be tried") from None
         found = [each.values for each in filters_of(h5py.Dataset(twin))[1::2]]

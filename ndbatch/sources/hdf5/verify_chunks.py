@@ -63,6 +63,13 @@ class ChunkVerifier:
             self._listed = True
         if not len(self._unchecked):
             return
+        try:
+            self._verify_bands(dataset, bands)
+        finally:
+            if isinstance(self._decoder, TrialDecoder):
+                self._decoder.close()
+
+    def _verify_bands(self, dataset: Any, bands: Rows) -> None:
         axis, chunk = self._axis, dataset.chunks
         if self._corners is None:
             sides = list(map(range, itertools.repeat(0), self._handle.shape, chunk))

@@ -13,7 +13,7 @@ from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Dense, DenseSpec
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.libraries import is_from
-from ndbatch.sources.meaning import Categories, Columns, Meaning
+from ndbatch.sources.meaning import Categories
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.protocol import Hints, Source
@@ -35,7 +35,9 @@ def is_one_array(value: Any) -> bool:
     """Say whether `value` is a frame whose columns are all of one numpy dtype."""
     dtypes = set(value.dtypes) if _is_frame(value) else {None}
     alike = len(dtypes) <= 1 and all(isinstance(dtype, np.dtype) for dtype in dtypes)
-    return alike and not any(map(is_index, value.columns))
+    return alike and not (
+        value.columns.dtype.kind == "O" and any(map(is_index, value.columns.tolist()))
+    )
 
 
 def is_index(name: Any) -> bool:
@@ -46,9 +48,7 @@ def is_index(name: Any) -> bool:
 def open_array(title: str, frame: Any, layout: str) -> Source:
     """Return the source for a frame that `is_one_array`."""
     array, axis = np.asarray(frame), batch_axis(title, frame.shape, layout)
-    source = watched(ArraySource(array, axis), files_mapped_by(title, array))
-    source.meaning = Meaning(columns=None if axis else Columns.of(frame.columns.tolist()))
-    return source
+    return watched(ArraySource(array, axis), files_mapped_by(title, array))
 
 
 def columns_of(frame: Any) -> list[tuple[Any, Opener]]:
