@@ -9,6 +9,7 @@ from typing import Any
 from ndbatch.adapters import Adapter
 from ndbatch.columns import CsrSpec
 from ndbatch.sources import batch_axis, is_scalar
+from ndbatch.sources.zarr_folders import anchored
 from ndbatch.spans.fields import Field, with_dtypes
 from ndbatch.views import in_open_file, open_inputs
 
@@ -57,7 +58,7 @@ def open_fields(
                 Field(
                     role,
                     name,
-                    value,
+                    anchored(value),
                     view,
                     axis,
                     view.spec.dtype,

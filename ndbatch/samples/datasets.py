@@ -20,6 +20,7 @@ from ndbatch.samples import fetching
 from ndbatch.samples.fetching import SAMPLE_RNG, Getter
 from ndbatch.sources import Ragged, hdf5, tables
 from ndbatch.sources.libraries import is_from, package_of
+from ndbatch.sources.zarr_folders import anchored
 from ndbatch.spans.source_rows import Indices, Purpose, SourceRows
 from ndbatch.views import View, open_inputs, view
 
@@ -153,7 +154,7 @@ class ArrayDataset(_Batched[Sample]):
     def __init__(self, *sources: Any) -> None:
         if not sources:
             raise ValueError("ArrayDataset() has no sources. Pass at least one array or list.")
-        self._given = sources
+        self._given = tuple(map(anchored, sources))
         self._columns = [_column(f"source {place}", value) for place, value in enumerate(sources)]
         sizes = list(map(len, self._columns))
         for place, size in enumerate(sizes):
@@ -218,6 +219,8 @@ def by_row(dataset: Any, sampled: bool) -> Any:
     )
     if isinstance(dataset, View) or (tables.is_table(dataset) and library in _BY_COLUMN):
         return ArrayDataset(dataset)  # A table's own indexing gives columns.
+    if hdf5.cast_in(dataset):
+        return ArrayDataset(view(dataset))
     if library == "pandas" and _is_series(dataset) and not sampled:
         return dataset.array
     stored = library in _IN_FILES and _is_stored(dataset) and dataset.shape and dataset.shape[0]

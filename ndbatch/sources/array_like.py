@@ -166,7 +166,7 @@ class _Reader:
     def __init__(self, title: str, array: Any, layout: str) -> None:
         #: The files that it reads from.
         self.watched = files_behind(title, array)
-        if is_zarr_array(array) and (twin := anchored(array)) is not array:
+        if (twin := anchored(array)) is not array:
             array, self.watched = twin, files_behind(title, twin)
         #: Whether its dtype has been learnt.
         self.settled = False

@@ -39,6 +39,8 @@ def files_behind(title: str, value: Any) -> list[File]:
             files += hdf5.watched_files(title, each)
         elif kinds & {"zarr.Array", "zarr.Group"}:
             files += watched_folders(title, each)
+        elif "netCDF4.MFDataset" in kinds:
+            files += [WatchedPath(title, path) for path in each._files if os.path.isfile(path)]
         elif "netCDF4.Dataset" in kinds:
             files += _netcdf_files(title, each)
         else:
@@ -83,7 +85,9 @@ def _netcdf_files(title: str, group: Any) -> list[File]:
         if not classic:
             return hdf5.stated_size(path)
         # netCDF opens such a file however short it is. Its header is not counted.
-        return sum(int(each.size) * each.dtype.itemsize for each in group.variables.values())
+        # An `MFDataset` puts variables without a size among those of its first file.
+        variables = group.variables.values()
+        return sum(int(getattr(each, "size", 0)) * each.dtype.itemsize for each in variables)
 
     if os.path.getsize(path) < needed():  # Perhaps it is being written.
         with suppress(OSError, RuntimeError):
@@ -96,7 +100,8 @@ class Watch:
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._files = dataset, list[File]()
-        self._pid, self._reads = 0, 0
+        self._pid, self._reads = os.getpid(), 0
+        self._look()  # A relative path may lead elsewhere by the time that it is first read.
 
     def __reduce__(self) -> Any:
         return Watch, (self._dataset,)

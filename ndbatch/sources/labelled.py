@@ -43,16 +43,21 @@ def meaning_in_xarray(array: Any, dtype: DType, axis: int, labels: bool) -> Mean
     )
     columns = None
     if len(axes) == 1 and axes[0].coordinates is not None:
-        columns = Columns.of(axes[0].coordinates)
-    # xarray moves the attributes that it has applied into `encoding`. It applies no range.
-    raw = any(name in array.attrs for name in ATTRIBUTES if not name.startswith("valid_"))
-    packing = Packing.of(array.attrs, dtype, "stored") if raw else None
-    if any(name in array.encoding for name in SCALING):
-        applied = {name: array.encoding[name] for name in SCALING if name in array.encoding}
-        packing = Packing.of(applied, dtype, "xarray")
-        packing = packing and packing.decoded()
+        columns = Columns.at(axes[0].coordinates)
     columns = None if columns is None or columns.default else columns
-    return Meaning(columns=columns, axes=axes, units=Units.of(array.attrs), packing=packing)
+    codes = (np.dtype(array.encoding.get("dtype", dtype)).metadata or {}).get("enum")
+    categories, packing = Categories.of_enum(codes), _packing_in_xarray(array, dtype)
+    return Meaning(categories, {}, columns, axes, Units.of(array.attrs), packing)
+
+
+def _packing_in_xarray(array: Any, dtype: DType) -> Packing | None:
+    """xarray moves the attributes that it has applied into `encoding`. It applies no range."""
+    encoding = array.encoding
+    if applied := {name: encoding[name] for name in SCALING if name in encoding}:
+        packing = Packing.of(applied, dtype, "xarray")
+        return packing and packing.decoded(name for name in ATTRIBUTES if name in array.attrs)
+    default_fill = "original_shape" in encoding and "_FillValue" not in encoding  # It is netCDF.
+    return Packing.of(array.attrs, dtype, "unmasked" if default_fill else "stored")
 
 
 def open_netcdf4(title: str, variable: Any, layout: str) -> Source:
@@ -66,10 +71,11 @@ def meaning_in_netcdf4(variable: Any, axis: int, labels: bool) -> Meaning:
         attributes, packing = _attributes(variable), None
         axes = tuple(_axis(each, labels) for each in rows_first(variable.get_dims(), axis)[1:])
         if isinstance(dtype := variable.dtype, np.dtype):
-            convention: Convention = "masked" if variable.scale and variable.mask else "stored"
+            convention: Convention = "masked" if variable.scale and variable.mask else "unmasked"
             packing = Packing.of(attributes, dtype, convention)
-        if packing and variable.scale and not _keeps_integers(variable):
-            packing = packing.decoded()
+        unpacked = packing and variable.scale and not _keeps_integers(variable)
+        if packing and unpacked and (variable.mask or packing.scaled):
+            packing = packing.decoded(() if variable.mask else ["its gaps"])
         categories = Categories.of_enum(getattr(variable.datatype, "enum_dict", None))
         return Meaning(categories, axes=axes, units=Units.of(attributes), packing=packing)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, is_all
 from ndbatch.sources.packing import Packing
-from ndbatch.text import as_text
+from ndbatch.text import as_text, flat
 
 # An enum with higher codes than this has no list of categories, which would be nearly all None.
 _MOST_CODES = 2**16
@@ -66,6 +66,14 @@ class Columns:
     ids: tuple[Any, ...] | None = None
     #: Whether the stored names are just 0, 1, 2..., which a library gave for want of any.
     default: bool = False
+    #: Whether they are coordinates, which one file may have as float32 and another as float64.
+    rounded: bool = field(default=False, compare=False)
+
+    @classmethod
+    def at(cls, coordinates: Sequence[Any]) -> Columns:
+        """Return columns that are named by coordinates. They are rounded if none then merge."""
+        apart = len(set(map(to_float32, coordinates))) == len(set(coordinates))
+        return replace(cls.of(coordinates), rounded=apart)
 
     @classmethod
     def of(cls, names: Sequence[Any], ids: Sequence[Any] | None = None) -> Columns:
@@ -77,7 +85,7 @@ class Columns:
         """Return some of them."""
         if is_all(places, len(self.names)):
             return self
-        return Columns(_at(self.names, places), self.ids and _at(self.ids, places), self.default)
+        return replace(self, names=_at(self.names, places), ids=self.ids and _at(self.ids, places))
 
 
 class Units(NamedTuple):
@@ -105,7 +113,7 @@ class Axis:
 
     name: str | None = None
     coordinates: tuple[Any, ...] | None = None
-    #: The units of those, if they are times that count from a date.
+    #: The units of those.
     units: Units = field(default_factory=Units)
 
     @classmethod
@@ -117,7 +125,10 @@ class Axis:
         if values.dtype.kind in "mM":  # numpy gives nanoseconds as bare integers.
             values = values.astype(f"{values.dtype.kind}8[us]")
         coordinates = tuple(map(as_text, values.tolist()))
-        return cls(known, coordinates, units if units and units.of_time else Units())
+        if calendar := coordinates and getattr(coordinates[0], "calendar", None):
+            # cftime refuses to compare the dates of two calendars.
+            return cls(known, tuple(map(str, coordinates)), Units.of({"calendar": calendar}))
+        return cls(known, coordinates, units or Units())
 
     @classmethod
     def stored(
@@ -151,6 +162,8 @@ class Meaning:
     axes: tuple[Axis, ...] = ()
     units: Units = field(default_factory=Units)
     packing: Packing | None = None
+    #: Where Python objects hold codes, and the names of those. They cannot be renumbered.
+    nested: frozenset[tuple[tuple[str, ...], tuple[Any, ...]]] = frozenset()
 
     def unlabelled(self) -> Meaning:
         """Return it without its labels, which may be large."""
@@ -173,11 +186,16 @@ class Meaning:
             yield f"packing: {self.packing}"
 
 
+def to_float32(name: Any) -> Any:
+    """Return a float at float32's precision, and anything else as it is."""
+    return float(np.float32(name)) if isinstance(name, float) else name
+
+
 def _at(values: tuple[Any, ...], places: RowList) -> tuple[Any, ...]:
     return tuple(values[place] for place in places)
 
 
 def _text(value: Any) -> str | None:
     """An attribute may be text, bytes, a number, or an array of one of those."""
-    words = () if value is None else (str(as_text(each)) for each in np.ravel(value).tolist())
+    words = () if value is None else (str(as_text(each)) for each in flat(value).tolist())
     return " ".join(" ".join(words).split()) or None

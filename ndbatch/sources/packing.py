@@ -6,13 +6,14 @@ A `Packing` is what a variable's attributes say. What `unpack=` makes of those i
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ndbatch.arrays import Array, DType
+from ndbatch.text import flat
 
 SCALING = ("scale_factor", "add_offset")
 _MARKERS = ("_FillValue", "missing_value")
@@ -39,9 +40,11 @@ _DEFAULT_FILLS = {
 #: - "xarray": in a zarr store that xarray wrote. They mean what they do to xarray.
 #: - "other": in any other file, where the same names may mean something else.
 #: - "masked": on integers that netCDF4 reads. Whatever it masks is a gap.
-#: - "stored": on an array whose library was told not to apply them.
+#: - "stored": on an array whose library was told not to apply them, or never does.
+#: - "unmasked": the same, where that array is in a netCDF file.
 #: - "decoded": on an array whose library has applied them.
-Convention = Literal["netcdf", "xarray", "other", "masked", "stored", "decoded"]
+Convention = Literal["netcdf", "xarray", "other", "masked", "stored", "unmasked", "decoded"]
+_WITH_DEFAULT_FILL = ("netcdf", "masked", "unmasked")
 
 
 def default_fill(dtype: DType) -> Any:
@@ -120,7 +123,7 @@ class Packing:
     rule: Rule = field(compare=False)
     #: What `rule` does, apart from its dtypes.
     effect: tuple[Any, ...] = ()
-    #: An attribute that cannot be applied, in words.
+    #: An attribute that cannot be applied, in words. If it is decoded, one that was not applied.
     fault: str = field(default="", compare=False)
     unwritten: Unwritten = field(default=Unwritten(), compare=False)
 
@@ -129,8 +132,8 @@ class Packing:
         cls, attributes: Mapping[str, Any], stored: DType, convention: Convention
     ) -> Packing | None:
         """Return the packing of a variable with these attributes, if it has any."""
-        found = {name: np.ravel(attributes[name]) for name in ATTRIBUTES if name in attributes}
-        if stored.kind not in "iuf" or not (found or convention in ("netcdf", "masked")):
+        found = {name: flat(attributes[name]) for name in ATTRIBUTES if name in attributes}
+        if stored.kind not in "iuf" or not (found or convention in _WITH_DEFAULT_FILL):
             return None
         stated = {name: f"{', '.join(map(str, each[:4])):.60}" for name, each in found.items()}
         signed = {"true": "u", "false": "i"}.get(_word(found.pop("_Unsigned", None)))
@@ -157,22 +160,30 @@ class Packing:
         """Whether it has a scale or an offset."""
         return any(name in self.stated for name in SCALING)
 
-    def decoded(self) -> Packing:
-        """Return the packing of the real values."""
-        return Packing("decoded", self.stated, self.rule)
+    @property
+    def ranges_alone(self) -> bool:
+        """Whether it states nothing but a valid range, which changes no number's meaning."""
+        return set(self.stated) <= set(_RANGES)
+
+    def decoded(self, unapplied: Iterable[str] = ()) -> Packing:
+        """Return the packing of the real values, in which some attributes' gaps may be unmarked."""
+        return Packing("decoded", self.stated, self.rule, fault=" and ".join(unapplied))
 
     def rules(self, title: str, rows: int, unpack: bool | None) -> list[tuple[int, Rule]] | None:
         """Return the length and the rule of each run of rows, or None to leave the values."""
         if self.convention == "decoded":
-            if unpack is False and self.scaled:
+            if (unpack is False and self.scaled) or (unpack and self.fault):
+                without = f" without regard to {self.fault}" if unpack else ""
                 raise ValueError(
-                    f"unpack=False cannot be applied to {title}, which its library has unpacked. "
-                    "Turn that off: mask_and_scale=False in xarray, or "
+                    f"unpack={unpack} cannot be applied to {title}, which its library has "
+                    f"unpacked{without}. Turn that off: mask_and_scale=False in xarray, or "
                     "set_auto_maskandscale(False) in netCDF4."
                 )
             return None
-        ranges_alone = self.convention == "other" and set(self.stated) <= set(_RANGES)
-        if unpack is False or (not unpack and (ranges_alone or self.convention == "stored")):
+        ignored = self.convention == "other" and self.ranges_alone
+        if unpack is False or (
+            not unpack and (ignored or self.convention in ("stored", "unmasked"))
+        ):
             return None
         if self.fault:
             raise ValueError(
@@ -181,7 +192,7 @@ class Packing:
             )
         rule, fill = self.rule, default_fill(self.rule.stored)
         # netCDF4 takes every byte for a value.
-        filled = self.convention in ("netcdf", "masked") and "_FillValue" not in self.stated
+        filled = self.convention in _WITH_DEFAULT_FILL and "_FillValue" not in self.stated
         every = _marked(rule, [fill] * (filled and fill is not None and rule.stored.itemsize > 1))
         rule = every if unpack else self._by_default(title, every)
         edges, gappy = (0, *self.unwritten.edges, rows), _marked(rule, self.unwritten.values)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Hashable, Iterable, Sequence
@@ -22,8 +23,10 @@ from ndbatch.sources.libraries import is_from
 from ndbatch.sources.protocol import File
 
 is_zarr_array = is_from({"zarr"}, {"Array"})
+_is_zarr = is_from({"zarr"}, {"Array", "Group"})
 _is_local = is_from({"zarr"}, {"LocalStore", "DirectoryStore"})
-_METADATA = ("zarr.json", ".zarray", ".zgroup")
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs")
+_CHUNK_NAME = re.compile(r"[c\d][.\d]*")
 _DEFAULTS = {"dimension_separator": "."}
 
 
@@ -37,12 +40,12 @@ def folder_of(item: Any) -> str | None:
     return str(os.path.join(getattr(store, "root", None) or store.path, item.path))
 
 
-def anchored(array: Any) -> Any:
-    """Return a zarr array, or its twin under an absolute path if its own is relative."""
-    if (folder := folder_of(array)) is None or os.path.isabs(folder):
-        return array
-    mode = "r" if array.read_only else "r+"
-    return sys.modules["zarr"].open_array(os.path.join(os.getcwd(), folder), mode=mode)
+def anchored(value: Any) -> Any:
+    """Return `value`, or for a zarr array or group with a relative path, its twin by a full one."""
+    if not _is_zarr(value) or (folder := folder_of(value)) is None or os.path.isabs(folder):
+        return value
+    mode = "r" if value.read_only else "r+"
+    return sys.modules["zarr"].open(os.path.join(os.getcwd(), folder), mode=mode)
 
 
 def watched_folders(title: str, item: Any) -> list[File]:
@@ -65,29 +68,36 @@ class Folder:
             raise self._changed("is not there")
         self._file = found[0]
         self._stamp, self._metadata = _stamp(self._file), Path(self._file).read_bytes()
+        self._folder = os.stat(path)
+        # One chunk stands for all, of which there may be millions.
+        self._chunk = _a_chunk(path) if is_zarr_array(item) and item.read_only else None
 
     def check(self) -> None:
         """Raise if it is gone, or is another array. It may have grown, or have new attributes."""
         try:
-            if (stamp := _stamp(self._file)) == self._stamp:
-                return
-            metadata = Path(self._file).read_bytes()
+            stamp = _stamp(self._file)
+            metadata = self._metadata if stamp == self._stamp else Path(self._file).read_bytes()
         except OSError:
             raise self._changed("is not there") from None
-        # Only to make the array anew writes the same metadata again.
-        anew = metadata == self._metadata and self._item.read_only
-        if anew or not _continues(self._metadata, metadata, getattr(self._item, "shape", ())):
-            raise self._changed("has been replaced or has shrunk")
-        self._stamp, self._metadata = stamp, metadata
+        if stamp != self._stamp:
+            kept = os.path.samestat(os.stat(self._path), self._folder)
+            # zarr writes the same metadata again for new attributes, and to make the array anew.
+            if metadata == self._metadata and self._item.read_only:
+                kept = kept and self._chunk is not None and not self._is_newer(self._chunk)
+            if not kept or not _continues(
+                self._metadata, metadata, getattr(self._item, "shape", ())
+            ):
+                raise self._changed("has been replaced or has shrunk")
+            self._stamp, self._metadata = stamp, metadata
+        if self._chunk and not os.path.exists(os.path.join(self._path, self._chunk)):
+            raise self._changed(f"lacks the chunk {self._chunk!r}, and has changed")
 
     def require_chunks(self, places: Sequence[Array | slice]) -> None:
-        """Raise if a chunk with any of these places on each axis has gone since this was made.
+        """Raise if a chunk with any of these places on each axis is empty, or has gone since.
 
         A writable array may rightly lose one, since zarr removes a chunk that is set to the fill.
         """
         array = self._item
-        if not array.read_only:
-            return
         try:
             sides = getattr(array, "shards", None) or array.chunks
         except NotImplementedError:  # Its chunks differ in size.
@@ -97,10 +107,26 @@ class Folder:
                 key = array.metadata.encode_chunk_key(cell)
             else:
                 key = (array._dimension_separator or ".").join(map(str, cell))
-            if not os.path.exists(path := os.path.join(self._path, key)):
-                above = next(each for each in Path(path).parents if each.exists())
-                if above.stat().st_mtime_ns > self._since:
-                    raise self._changed(f"lacks the chunk {key!r}, and has changed")
+            try:
+                size = os.path.getsize(os.path.join(self._path, key))
+            except FileNotFoundError:
+                if array.read_only and self._may_have_lost(key):
+                    raise self._changed(f"lacks the chunk {key!r}, and has changed") from None
+            else:
+                if not size:  # zarr takes an empty shard for one that was never written.
+                    raise self._changed(f"has an empty file for the chunk {key!r}")
+
+    def _may_have_lost(self, key: str) -> bool:
+        """Say whether a chunk's folder has changed, and no growth or new attribute explains it."""
+        above = next(each for each in Path(key).parents if Path(self._path, each).exists())
+        written = (name for name in _METADATA if Path(self._path, name).exists())
+        return self._is_newer(str(above)) and not any(map(self._is_newer, written))
+
+    def _is_newer(self, name: str) -> bool:
+        try:
+            return os.stat(os.path.join(self._path, name)).st_mtime_ns > self._since
+        except FileNotFoundError:
+            return True
 
     def close(self) -> None:
         """It holds nothing open."""
@@ -111,6 +137,18 @@ class Folder:
             f"Cannot read {self._title}: its zarr folder {self._name!r} {how}. Restore it, or open "
             f"it {again}."
         )
+
+
+def _a_chunk(folder: str) -> str | None:
+    """Return the key of any one chunk that is in an array's folder."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                if inside := _a_chunk(entry.path):
+                    return f"{entry.name}/{inside}"
+            elif _CHUNK_NAME.fullmatch(entry.name):
+                return entry.name
+    return None
 
 
 def _chunks_with(places: Array | slice, side: int) -> Iterable[int]:

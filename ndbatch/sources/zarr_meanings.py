@@ -16,7 +16,7 @@ from ndbatch.arrays import rows_first
 from ndbatch.sources.annotations import Tree, coded_fields, columns_in
 from ndbatch.sources.array_like import alone
 from ndbatch.sources.meaning import Axis, Meaning, Units
-from ndbatch.sources.packing import Packing
+from ndbatch.sources.packing import SCALING, Packing
 from ndbatch.sources.zarr_folders import folder_of, is_zarr_array, watched_folders
 from ndbatch.sources.zarr_groups import read_whole, unwrapped
 
@@ -68,6 +68,8 @@ def _packing(array: Any) -> Packing | None:
         # xarray keeps its marker there, but 0 is also what zarr puts where nobody chose one.
         if dtype.kind in "iuf" and array.fill_value:
             attributes["_FillValue"] = array.fill_value
+    elif dtype.kind == "f" and "_FillValue" not in attributes and attributes.keys() & set(SCALING):
+        return Packing.of(attributes, dtype, "other")  # Anyone may name the dimensions in zarr 3.
     elif isinstance(marker := attributes.get("_FillValue"), str) and dtype.kind == "f":
         with suppress(ValueError, struct.error):  # JSON has no NaN, so xarray writes the bytes.
             (attributes["_FillValue"],) = struct.unpack("<d", base64.b64decode(marker))

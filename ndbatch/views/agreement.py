@@ -35,8 +35,16 @@ class Agreement:
 
     def packing(self) -> Packing | None:
         """Return the packing. Pieces that are unpacked all have the same, which is none."""
-        stated = [m.packing if m.packing and m.packing.stated else None for m in self.meanings]
+        stated = [
+            m.packing if m.packing and not m.packing.ranges_alone else None for m in self.meanings
+        ]
         return self._agreed("packing", stated, "Leave out unpack=False", show=str)
+
+    def nested(self) -> frozenset[Any]:
+        """Return the categories inside Python objects."""
+        stated = [meaning.nested or None for meaning in self.meanings]
+        what, remedy = "the class names inside their values", "Flatten those into columns first"
+        return self._agreed(what, stated, remedy, show=lambda x: str(sorted(x))) or frozenset()
 
     def axes(self, columns: Columns | None) -> tuple[Axis, ...]:
         """Return the later axes. The last one's coordinates may have been matched as `columns`."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndbatch.arrays import RowList, compact
-from ndbatch.sources.meaning import Columns
+from ndbatch.sources.meaning import Columns, to_float32
 
 JOINS = ("inner", "outer", "position")
 
@@ -35,8 +35,9 @@ def align(
     if join == "position" or (every and all(each == first for each in distinct.values())):
         return Alignment(first)
     by_id = all(each.ids for each in distinct.values())
+    rounded = all(each.rounded for each in distinct.values())
     places_in = {
-        n: _places(each.ids or () if by_id else each.names) for n, each in distinct.items()
+        n: _places(each.ids or () if by_id else each.names, rounded) for n, each in distinct.items()
     }
     keys = list(places_in.get(id(first), ()))
     if not every or any(own.keys() != places_in[id(first)].keys() for own in places_in.values()):
@@ -61,18 +62,19 @@ def align(
         for key, place in places_in[n].items()
     }
     ids = tuple(key for key, _ in keys) if by_id else None
-    joined = Columns(tuple(name_of[key] for key in keys), ids, bool(first and first.default))
+    joined = Columns(
+        tuple(name_of[key] for key in keys), ids, bool(first and first.default), rounded
+    )
     found = {n: np.array([own.get(key, -1) for key in keys]) for n, own in places_in.items()}
     places = {n: each if (each < 0).any() else compact(each) for n, each in found.items()}
     return Alignment(joined, [places[id(each)] for each in columns])
 
 
-def _places(names: Sequence[Any]) -> dict[_Key, int]:
+def _places(names: Sequence[Any], rounded: bool) -> dict[_Key, int]:
     seen: Counter[Any] = Counter()
     places = {}
     for place, name in enumerate(names):
-        # One file may have its coordinates as float32, and another as float64.
-        key = float(np.float32(name)) if isinstance(name, float) else name
+        key = to_float32(name) if rounded else name
         places[key, seen[key]] = place
         seen[key] += 1
     return places

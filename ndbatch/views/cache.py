@@ -34,7 +34,7 @@ _UNSAMPLED_BYTES = 2**26
 def cached(recipe: Recipe, folder: Any, key: Any) -> Recipe:
     """Return the recipe for an uncompressed copy of `recipe`."""
     _check(recipe, folder, key)
-    name, files = recipe.stored.origin()
+    name, files = recipe.stored.known_by()
     if files is None and key is None:
         raise ValueError(
             f"{recipe.name} is not from open_hdf5() or a read-only h5py file, so a cache cannot "

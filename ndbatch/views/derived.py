@@ -31,7 +31,7 @@ class Derived(Stored):
         return self.recipe.meaning(labels=True)
 
     def origin(self) -> Origin:
-        name, files = self.recipe.stored.origin()
+        name, files = self.recipe.stored.known_by()
         return Origin([name, self.recipe.digest.hex()], files)
 
     def open(self, title: str, wanted: Wanted) -> Source:

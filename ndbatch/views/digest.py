@@ -19,7 +19,7 @@ _SPREAD_ROWS = 16
 _MOST_ROWS = 2**16
 
 
-def digest_of(source: Source) -> str:
+def digest_of(source: Source, in_memory: bool = False) -> str:
     """Return a digest of all its values if they are in memory, and otherwise of a few rows."""
     if isinstance(source, Strided) and 0 in (array := source.array()).strides:
         # A broadcast array may stand for far more values than it holds.
@@ -28,7 +28,7 @@ def digest_of(source: Source) -> str:
             ArraySource(held, missing=source.spec.missing) if source.hints.in_memory else source
         )
     count, digest = source.spec.shape[0], hashlib.sha256()
-    if source.hints.in_memory:
+    if in_memory or source.hints.in_memory:
         step = JOB_BYTES * count // max(1, source.spec.bytes_of(range(count)))
         runs = (np.arange(s.start, s.stop) for s in stretches(count, min(1 + step, _MOST_ROWS)))
     else:

@@ -17,15 +17,15 @@ def filled(recipe: Recipe, value: Any) -> Recipe:
     """Return the recipe with `value` in place of missing values and NaN."""
     text = f".fillna({value!r})"
     categories = recipe.categories
-    if categories is None or (categories.numbered and not isinstance(value, str)):
-        return recipe.then(text, step=_Fill(held("value", value, recipe.dtype)), nullable=False)
-    name_of = categories.name_of()
-    if (code := next((code for code, name in name_of.items() if name == value), None)) is None:
-        raise ValueError(
-            f"value={value!r} is not one of the categories of {recipe.name}. Add it first, with "
-            f".encode([*v.categories, {value!r}])."
-        )
-    step = _Fill(held("value", code, recipe.dtype), of_codes=-1 not in name_of)
+    name_of = categories.name_of() if categories else {}
+    if categories and (isinstance(value, str) or not categories.numbered):
+        if (code := next((code for code, name in name_of.items() if name == value), None)) is None:
+            raise ValueError(
+                f"value={value!r} is not one of the categories of {recipe.name}. Add it first, "
+                f"with .encode([*v.categories, {value!r}])."
+            )
+        value = code
+    step = _Fill(held("value", value, recipe.dtype), bool(categories) and -1 not in name_of)
     return recipe.then(text, step=step, nullable=False)
 
 

@@ -11,10 +11,12 @@ import scipy.sparse
 from ndbatch.lazy import cached_property
 from ndbatch.memmaps import place_in_file, reduce_array
 from ndbatch.sources import Source, hdf5, meaning_of, open_source, tables
+from ndbatch.sources.array_like import is_xarray
 from ndbatch.sources.layouts import layout_for, row_axis
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
-from ndbatch.sources.zarr_folders import folder_of, is_zarr_array
+from ndbatch.sources.watched import files_mapped_by
+from ndbatch.sources.zarr_folders import anchored, folder_of, is_zarr_array
 from ndbatch.sources.zarr_groups import is_zarr_group, unwrapped
 from ndbatch.views.digest import digest_of
 from ndbatch.views.stored import Stored, Wanted, narrowed
@@ -45,7 +47,8 @@ class _Given(Stored):
     ) -> None:
         part = Part.of(title, outline, unpack)
         super().__init__(type(value).__name__, part.outline, unpack=Unpack.of([part]))
-        self._value, self._axis = value, axis % len(outline.shape) * (outline.kind == "dense")
+        self._value = anchored(value)
+        self._axis = axis % len(outline.shape) * (outline.kind == "dense")
         self._unpack, self.transposed = unpack, bool(self._axis)
 
     def remade(self, axis: int | None, unpack: bool | None) -> Stored:
@@ -108,7 +111,7 @@ class _Object(_Given):
             folder and os.path.abspath(folder),
             isinstance(value, np.ndarray) and place_in_file(value),
             name if isinstance(name, str | int) else None,
-            repr(value) if isinstance(value, range) else digest_of(self._source),
+            repr(value) if isinstance(value, range) else digest_of(self._source, _in_memory(value)),
         ]
         return Origin([self.name, str(self.outline), self._axis, *known], None)
 
@@ -123,6 +126,14 @@ class _Object(_Given):
         ):
             state["_value"] = _Reduced(way)  # numpy would pickle all its values.
         return state
+
+
+def _in_memory(value: Any) -> bool:
+    """Say whether an array of xarray's or zarr's has all its values there."""
+    if is_xarray(value):
+        data = getattr(value, "variable", value)._data
+        return isinstance(data, np.ndarray) and not files_mapped_by(_TITLE, data)
+    return is_zarr_array(value) and type(value.store).__name__ in ("MemoryStore", "KVStore")
 
 
 class _Reduced:

@@ -25,7 +25,7 @@ def open_inputs(titled: Sequence[tuple[str, Any]], layout: str) -> list[SourceVi
     by_object: dict[int, SourceView] = {}
     recipes: dict[int, tuple[str, Recipe]] = {}
     for place, (title, value) in enumerate(titled):
-        if isinstance(value, View):
+        if isinstance(value, View) or hdf5.cast_in(value):
             recipes[place] = title, _under_layout(title, as_recipe(value), layout)
             continue
         earlier = by_object.get(id(value))

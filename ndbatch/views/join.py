@@ -67,6 +67,7 @@ class Join:
             axes,
             agreement.units(),
             agreement.packing(),
+            agreement.nested(),
         )
 
         renumbered = {n: each for n, each in column_codes.items() if each.needed}
@@ -76,7 +77,7 @@ class Join:
             room = [np.min_scalar_type(-len(each.categories.names)) for each in renumbered.values()]
             dtype = _promoted(pieces, [outline.dtype for outline in outlines])
             dtype = np.result_type(dtype, *room) if room else dtype
-        # Once codes are replaced, a marker is a code without a name, and is refused as one.
+        # Where codes are replaced, a marker for gaps becomes the code of a missing value.
         unpack = None if text or (codes and codes.needed) else Unpack.of(pieces)
         outline = replace(
             first,
@@ -104,7 +105,8 @@ class Join:
         """Return a piece, opened with `wanted_of`, in the joined dtype and categories."""
         outline, piece = self.outline, self.pieces[place]
         title = f"{title}, {piece.title},"
-        if self.codes and (recoding := self.codes.of_piece(title, place)):
+        gaps = [marker for _, rule in piece.runs or () for marker in rule.markers]
+        if self.codes and (recoding := self.codes.of_piece(title, place, gaps)):
             return wrappers.recoded(source, recoding)
         if not self.codes and (categories := piece.outline.meaning.categories):
             return wrappers.as_names(title, source, categories.name_of())
@@ -168,12 +170,13 @@ def _columns_of(outlines: list[Outline]) -> list[Columns | None]:
     for place, outline in enumerate(outlines):
         # Beside an xarray table, a netCDF variable's coordinates are its names too.
         if not found[place] and outline.meaning.axes and outline.meaning.axes[-1].coordinates:
-            found[place] = Columns.of(outline.meaning.axes[-1].coordinates)
+            found[place] = Columns.at(outline.meaning.axes[-1].coordinates)
         own = found[place]
         if (
             own
             and own is not first
-            and own.ids == first.ids
+            and own.rounded
+            and first.rounded
             and same_places(first.names, own.names)
         ):
             found[place] = first

@@ -304,6 +304,8 @@ def as_recipe(
     value: Any, axis: int = 0, unpack: bool | None = None, title: str = "The input of view()"
 ) -> Recipe:
     """Return the recipe for any input. This is for the package's own use."""
+    if cast := hdf5.cast_in(value):
+        return as_type(as_recipe(cast[0], axis, unpack, title), cast[1])
     if not isinstance(value, View):
         return Recipe.of(given(value, axis, unpack, title))
     recipe = value._recipe

@@ -46,12 +46,12 @@ class Renumbering:
         names = dict.fromkeys(name for each in named for name in each.name_of().values())
         return cls(each, replace(joined, names=list(names), unlisted=()), True)
 
-    def of_piece(self, title: str, place: int) -> Recoding | None:
-        """Return what gives one piece the joined codes, unless it has those."""
+    def of_piece(self, title: str, place: int, gaps: Sequence[int] = ()) -> Recoding | None:
+        """Return what gives one piece the joined codes, unless it has those. `gaps` become -1."""
         if not self.needed or (own := self.each[place]) is None:
             return None
-        codes = {-1: -1} | {code: self._code_of[name] for code, name in own.name_of().items()}
-        return Recoding.of(title, codes, np.dtype(np.int64))
+        codes = {code: self._code_of[name] for code, name in own.name_of().items()}
+        return Recoding.of(title, dict.fromkeys([-1, *gaps], -1) | codes, np.dtype(np.int64))
 
     @cached_property
     def _code_of(self) -> dict[Any, int]:

@@ -67,7 +67,12 @@ class Stored(ABC):
 
     @abstractmethod
     def origin(self) -> Origin:
-        """Return what a cache knows it by."""
+        """Return where its stored numbers come from."""
+
+    def known_by(self) -> Origin:
+        """Return what a cache knows it by: that, and what turns those numbers into others."""
+        (name, files), meaning = self.origin(), self.outline.meaning
+        return Origin([name, ascii([meaning.categories, meaning.coded, meaning.packing])], files)
 
     @cached_property
     def meaning(self) -> Meaning:

@@ -97,7 +97,13 @@ class Hdf5Compound(Hdf5):
 
 class H5pyWrapper(Hdf5):
     def opened(self, path, key="x"):
-        return Written(super().opened(path).value.astype("i4"))
+        return Written(super().opened(path).value.astype("i4" if self.whole else "f8"))
+
+    whole = True
+
+    def packing(self, *arguments):
+        self.whole = False
+        return super().packing(*arguments)
 
 
 class ByXarray(Format):

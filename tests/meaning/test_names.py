@@ -174,3 +174,44 @@ def test_a_view_takes_no_arithmetic_and_is_not_compared_with_values(other):
             with pytest.raises(TypeError, match=r"\.read\(\).*map"):
                 operation(*operands)
     assert lazy == lazy and lazy not in (None, view([1, 2])) and np.asarray(lazy).sum() == 3
+
+
+def test_floats_that_name_a_tables_columns_are_not_rounded():
+    seconds = [1.6e9, 1.6e9 + 60]
+    frames = [pd.DataFrame([[1, 2]], columns=names) for names in (seconds, seconds[::-1])]
+    same(concat(frames).read(), np.array([[1, 2], [2, 1]]))
+    with pytest.raises(ValueError, match="different columns"):
+        concat([pd.DataFrame([[1]], columns=[name]) for name in seconds])
+    xarray = pytest.importorskip("xarray")
+    same(concat(list(map(xarray.DataArray, frames))).read(), np.array([[1, 2], [2, 1]]))
+
+
+@pytest.mark.parametrize("choose", [lambda table: table, lambda table: table["x"]])
+@pytest.mark.parametrize("in_lists", [False, True])
+def test_class_labels_inside_objects_must_agree(in_lists, choose):
+    datasets = pytest.importorskip("datasets")
+
+    def piece(*names):
+        label, lists = datasets.ClassLabel(names=[*names]), datasets.Sequence
+        feature, value = (lists(lists(label)), [[0]]) if in_lists else ({"k": label}, {"k": 0})
+        features = datasets.Features({"x": feature})
+        return choose(view(datasets.Dataset.from_dict({"x": [value]}, features)))
+
+    assert len(concat([piece("a", "b"), piece("a", "b")])) == 2
+    with pytest.raises(ValueError, match="class names inside"):
+        concat([piece("a", "b"), piece("b", "a")])
+
+
+def test_the_same_codes_with_other_names_have_a_copy_of_their_own(tmp_path):
+    a, b = (pd.Series(pd.Categorical.from_codes([0, 0, 1], [*names])) for names in ("xy", "yx"))
+    for whole in (view(a), view(b), concat([a, a]), concat([a, b])):
+        codes = whole.encode(["x", "y"])
+        same(codes.cache(tmp_path, key="k").read(), codes.read())
+
+
+@pytest.mark.parametrize(("library", "make"), [("xarray", "DataArray"), ("zarr", "array")])
+def test_a_copy_is_named_by_all_that_a_library_holds_in_memory(tmp_path, library, make):
+    for second in (1.0, -7.0):
+        values = np.r_[0, second, 2:100]
+        array = getattr(pytest.importorskip(library), make)(values)
+        same(view(array).cache(tmp_path, key="k").read(), values)

@@ -1,5 +1,7 @@
 """A key of a netCDF4 file means the variable that netCDF4 gives, at its length."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -106,3 +108,69 @@ def test_coordinates_that_count_from_other_dates_differ(tmp_path):
     with pytest.raises(ValueError, match="units of the coordinates of axis 'time'"):
         open_hdf5(tmp_path / "*.nc", "x")
     same(open_hdf5(tmp_path / "*.nc", "x", axis=1).read(), [[2020], [2020], [2021], [2021]])
+
+
+def written(path, values, rows=None, dtype="f4", version="NETCDF4", enum=None, **attributes):
+    """Write `x`, with unwritten steps up to `rows`."""
+    with netcdf4.Dataset(path, "w", format=version) as file:
+        file.createDimension("t", None)
+        file.createVariable("t", "i4", "t")[:] = np.arange(rows or len(values))
+        dtype = file.createEnumType("u1", "kinds", enum) if enum else dtype
+        x = file.createVariable("x", dtype, "t", fill_value=attributes.pop("fill", None))
+        x[: len(values)] = values
+        x.setncatts(attributes)
+    return path
+
+
+def test_enums_are_renumbered_through_xarray_and_with_gaps(tmp_path):
+    enums = [{"a": 0, "b": 1}, {"b": 0, "a": 1}]
+    paths = [written(tmp_path / f"{n}.nc", [0, 1], 3, enum=enums[n], fill=255) for n in (0, 1)]
+    same(open_hdf5(paths, "x").read(), np.int64([0, 1, -1, 1, 0, -1]))
+    same(open_hdf5(paths, "x").fillna(0).read(), np.int64([0, 1, 0, 1, 0, 0]))
+    xarray = pytest.importorskip("xarray", "2024.2")
+    paths = [written(tmp_path / f"full {n}.nc", [0, 1], enum=enums[n]) for n in (0, 1)]
+    same(concat([xarray.load_dataset(path)["x"] for path in paths]).read(), np.int64([0, 1, 1, 0]))
+
+
+@pytest.mark.parametrize("told", ["set_auto_mask", "set_auto_maskandscale", "xarray"])
+def test_unpack_true_finds_the_gaps_that_a_library_has_left_or_says_that_it_cannot(tmp_path, told):
+    def read(path):
+        if told == "xarray":
+            return view(pytest.importorskip("xarray").load_dataset(path)["x"], unpack=True).read()
+        with netcdf4.Dataset(path) as file:
+            getattr(file, told)(False)
+            return view(file["x"], unpack=True).read()
+
+    same(
+        read(written(tmp_path / "a.nc", [3, 99], valid_max=np.float32(10))), np.float32([3, np.nan])
+    )
+    same(read(written(tmp_path / "b.nc", [3], 2)), np.float32([3, np.nan]))
+    stated = {"scale_factor": np.float32(0.5), "valid_max": np.int16(10)}
+    packed = written(tmp_path / "c.nc", [6, 99], dtype="i2", **stated)
+    if told == "set_auto_maskandscale":
+        same(read(packed), np.float32([3, np.nan]))
+    else:
+        with pytest.raises(ValueError, match=r"without regard to .* mask_and_scale=False"):
+            read(packed)
+
+
+def test_the_files_of_an_mfdataset_are_read_and_watched(tmp_path):
+    paths = [written(tmp_path / f"{n}.nc", [n] * 900, version="NETCDF3_CLASSIC") for n in (1, 2)]
+    with netcdf4.MFDataset(paths) as files:
+        it = NDArrayIter(files["x"], batch_size=1800)
+        same(it.next().data[0], np.float32([1, 2]).repeat(900))
+        os.truncate(paths[1], 2000)
+        with pytest.raises(OSError, match=r"2\.nc' has been cut"):
+            it.reset(), it.next()
+
+
+def test_coordinates_in_other_units_or_calendars_differ(tmp_path):
+    xarray = pytest.importorskip("xarray")
+    for unit in ("hours", "days"):
+        lead = xarray.Variable("lead", [1, 2], {"units": unit})
+        xarray.Dataset({"x": (("t", "lead"), [[1, 2]])}, {"lead": lead}).to_netcdf(tmp_path / unit)
+    with pytest.raises(ValueError, match="the units of the coordinates of axis 'lead'"):
+        open_hdf5([tmp_path / "hours", tmp_path / "days"], "x")
+    dates = [xarray.date_range("2000", periods=2, calendar=c) for c in ("noleap", "360_day")]
+    with pytest.raises(ValueError, match="'360_day' and 'noleap'"):
+        concat([xarray.DataArray([[1, 2]], {"day": each}, ("t", "day")) for each in dates])

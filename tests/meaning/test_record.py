@@ -174,7 +174,7 @@ def test_packed_values_are_real_by_every_way_in(kind, capsys):
         assert found[1] == real[1]
     same(NDArrayIter(piece.value, None, 3).next().data[0], real)
     same(next(iter(DataLoader(ArrayDataset(piece.value).transform(float), 3))), real)
-    if type(kind).__name__ not in ("H5pyWrapper", "Xarray"):  # Those are any dataset of samples.
+    if type(kind).__name__ != "Xarray":  # That is any dataset of samples.
         same(next(iter(DataLoader(piece.value, 3))), real)
         same(
             next(iter(DataLoader(piece.value, batch_sampler=[[2, 1]], collate_fn=list))),

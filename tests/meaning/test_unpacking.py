@@ -94,7 +94,8 @@ def test_any_zarr_array_of_xarrays_gives_what_xarray_does(tmp_path, version):
         stored, attributes = drawn(rng, fills)
         if "_Unsigned" in attributes:  # xarray looks for that one with the wrong sign.
             attributes.pop("missing_value", None)
-        encoding = {"x": {"_FillValue": attributes.pop("_FillValue", None)}}
+        default = np.nan if stored.dtype.kind == "f" else None
+        encoding = {"x": {"_FillValue": attributes.pop("_FillValue", default)}}
         data = xarray.Dataset({"x": (("a", "b"), stored)})
         data.to_zarr(path := tmp_path / str(number), zarr_format=version, encoding=encoding)
         array = zarr.open_array(path / "x")
@@ -230,7 +231,7 @@ def test_a_library_that_was_told_not_to_decode_gives_its_stored_values(tmp_path)
     xarray, netcdf4 = pytest.importorskip("xarray"), pytest.importorskip("netCDF4")
     scales = [{"scale_factor": scale, "valid_range": np.int16([0, 4])} for scale in (100.0, 2.0)]
     paths = [write_netcdf(tmp_path / f"{n}.nc", np.int16([2, 4]), a) for n, a in enumerate(scales)]
-    same(view(xarray.load_dataarray(paths[0]), unpack=True).read(), [200, 400])
+    same(view(xarray.load_dataarray(paths[0])).read(), [200, 400])
     raw = [xarray.load_dataarray(path, mask_and_scale=False) for path in paths]
     with netcdf4.Dataset(paths[0]) as file:
         file.set_auto_maskandscale(False)
@@ -246,3 +247,33 @@ def test_a_netcdf_file_is_told_by_its_content(tmp_path):
     with h5py.File(path, "r+") as file:
         del file.attrs["_NCProperties"]  # As before netCDF 4.4.
     same(open_hdf5(path, "x").read(), [3, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("values", "attributes", "real"),
+    [
+        (np.int8([1, -1]), {"_Unsigned": "true"}, np.int32([1, 255])),
+        (np.float32([1, 1e20]), {"_FillValue": 1e20}, np.float64([1, np.nan])),
+        (np.int16([1, -9]), {"_FillValue": -9, "scale_factor": 0.5}, np.float32([0.5, np.nan])),
+    ],
+)
+def test_h5pys_astype_casts_the_real_values(labelled, values, attributes, real):
+    cast = labelled(values, **attributes).astype(real.dtype)
+    same(view(cast).read(), real)
+    same(NDArrayIter(cast, batch_size=2).next().data[0], real)
+    same(DataLoader(cast, 2).next(), real)
+
+
+def test_ranges_that_are_ignored_need_not_agree(labelled):
+    pieces = [labelled(np.arange(3.0), valid_max=most) for most in (1, 2)]
+    same(concat(pieces).read(), np.tile(np.arange(3.0), 2))
+
+
+def test_a_zarr_array_is_not_xarrays_for_naming_its_dimensions_and_may_have_any_json():
+    zarr = pytest.importorskip("zarr", "3")
+    array = zarr.create_array({}, data=np.ones(2), dimension_names=["particle"])
+    array.attrs.update(units=["m", ["s", "t"]], valid_range=[[0, 1], [2]], scale_factor=0.5)
+    same(view(array, unpack=False).read(), np.ones(2))
+    del array.attrs["valid_range"]
+    with pytest.raises(ValueError, match="may mean something else"):
+        view(array)

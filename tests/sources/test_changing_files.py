@@ -1,6 +1,7 @@
 """A file that is cut, moved or removed gives the right values or an OSError, under any way in."""
 
 import os
+import pickle
 import shutil
 import time
 from contextlib import ExitStack
@@ -237,7 +238,51 @@ def test_a_chunk_that_is_removed_under_a_read_only_array_is_an_error(tmp_path, k
         rest_is_right(it)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_no_other_zarr_array_is_read_from_the_new_directory(tmp_path, monkeypatch, way):
+    pytest.importorskip("zarr", "3")
+    zarr_array(tmp_path / "run/x", None), monkeypatch.chdir(tmp_path)
+    pytest.importorskip("zarr").open_array("run/x")[:] = -X
+    it = WAYS[way](zarr_array("x", None))
+    monkeypatch.chdir("run")
+    if way == "the user's own":
+        with pytest.raises(OSError, match="a path that outlasts a chdir"):
+            it.next()
+    else:
+        rest_is_right(pickle.loads(pickle.dumps(it)), 0)
+
+
+@pytest.mark.parametrize("kind", FOLDERS)
+def test_a_zarr_array_that_has_lost_all_its_chunks_is_an_error(tmp_path, kind):
+    it = NDArrayIter(FOLDERS[kind](tmp_path / "x", None), **SMALL)
+    for path in [*(tmp_path / "x").rglob("[0-9]*")]:
+        path.is_dir() or path.unlink()
+    with pytest.raises(OSError, match="lacks the chunk"):
+        rest_is_right(it, 0)
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_an_empty_shard_is_an_error(tmp_path, mode):
+    sharded(tmp_path, None), os.truncate(tmp_path / "c/15/0", 0)
+    with pytest.raises(OSError, match="an empty file for the chunk 'c/15/0'"):
+        view(pytest.importorskip("zarr").open_array(tmp_path, mode=mode)).read()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_chunk_of_fill_values_is_not_lost_when_its_array_is_written_to(tmp_path, version):
+    zarr, values = pytest.importorskip("zarr", "3"), np.float32([1, 2, 0, 0, 5, 6])
+    writer = zarr.create_array(tmp_path, data=values, chunks=(2,), zarr_format=version)
+    whole = view(zarr.open_array(tmp_path, mode="r"))
+    for edit in (lambda: writer.attrs.update(note="new"), lambda: writer.append(values[:2])):
+        time.sleep(0.02), edit()
+        same(whole.read(), values)
+
+
 def test_a_zarr_array_may_grow_and_get_attributes_but_not_be_made_anew(tmp_path):
+    it = NDArrayIter(zarr_array(tmp_path / "x", None), **SMALL)
+    time.sleep(0.02), zarr_array(tmp_path / "x", None)
+    with pytest.raises(OSError, match="has been replaced or has shrunk"):
+        it.next()
     it = NDArrayIter(zarr_array(tmp_path / "x", None), **SMALL)
     writer = pytest.importorskip("zarr").open_array(str(tmp_path / "x"))
     writer.append(X[:5])

@@ -15,7 +15,7 @@ from ndbatch.sources.hdf5.files import (
     sources_in,
 )
 from ndbatch.sources.hdf5.handle import watched_files
-from ndbatch.sources.hdf5.meanings import meaning_in_wrapper, meaning_of
+from ndbatch.sources.hdf5.meanings import cast_in, meaning_in_wrapper, meaning_of
 from ndbatch.sources.hdf5.open import open_item, recognises
 from ndbatch.sources.hdf5.outlines import files_of, origin_of, outline_of
 from ndbatch.sources.hdf5.stand_ins import stand_in
@@ -26,6 +26,7 @@ __all__ = [
     "HELD_FILES",
     "Entry",
     "SeenFile",
+    "cast_in",
     "contents",
     "files_of",
     "items_in",

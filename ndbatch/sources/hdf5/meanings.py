@@ -11,16 +11,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndbatch.arrays import DType, rows_first
+from ndbatch.arrays import DType, is_number, rows_first
 from ndbatch.sources.annotations import Tree, coded_fields, columns_in
 from ndbatch.sources.hdf5 import encodings, netcdf
 from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.sources.hdf5.open import checked_matrix, opened_item, read_whole
 from ndbatch.sources.hdf5.variable_length import values_dtype
+from ndbatch.sources.libraries import is_from
 from ndbatch.sources.meaning import Axis, Categories, Meaning, Units
 from ndbatch.sources.packing import ATTRIBUTES, Convention, Packing
 
 _READ = (*ATTRIBUTES, "units", "calendar")
+_is_cast = is_from({"h5py"}, {"AsTypeView", "AstypeWrapper"})
 
 
 def meaning_of(title: str, value: Any, axis: int, labels: bool = False) -> Meaning:
@@ -53,8 +55,16 @@ def meaning_in_wrapper(title: str, wrapper: Any, dtype: DType) -> Meaning:
         if (field := getattr(wrapper, "extract_field", None)) is not None:
             return Meaning(meaning.coded.get(field))
         coded = {name: each for name, each in meaning.coded.items() if name in (dtype.names or ())}
-        packing = meaning.packing and Packing.of(_attributes(dataset), dtype, "other")
-        return Meaning(meaning.categories, coded, units=meaning.units, packing=packing)
+        return Meaning(meaning.categories, coded, units=meaning.units)
+
+
+def cast_in(value: Any) -> tuple[Any, DType] | None:
+    """Return the dataset and the dtype of h5py's `astype`, if that hides how to unpack it."""
+    if not _is_cast(value):
+        return None
+    with H5PY_LOCK:
+        packed = meaning_of("A dataset", value._dset, 0).packing
+    return (value._dset, value._dtype) if packed and is_number(value._dtype) else None
 
 
 def _of_dataset(title: str, dataset: Any, axis: int, labels: bool, tree: Tree) -> Meaning:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,8 @@ def _open(dataset: Any, names: list[str], title: str) -> Source:
     source = _values(dataset, names, title)
     if _is_class_label(leaf := _inside_lists(feature)) and source.spec.dtype.kind == "i":
         source.meaning = Meaning(Categories(list(leaf.names), numbered=True))
+    elif nested := frozenset(_class_names(feature, ())):
+        source.meaning = Meaning(nested=nested)
     return source
 
 
@@ -58,6 +61,15 @@ def _inside_lists(feature: Any) -> Any:
     while isinstance(feature, list) or hasattr(feature, "feature"):
         feature = feature[0] if isinstance(feature, list) else feature.feature
     return feature
+
+
+def _class_names(feature: Any, path: tuple[str, ...]) -> Iterator[Any]:
+    """Yield the path and the names of each `ClassLabel` in a feature."""
+    if isinstance(feature := _inside_lists(feature), dict):
+        for name, each in feature.items():
+            yield from _class_names(each, (*path, name))
+    elif _is_class_label(feature):
+        yield path, tuple(feature.names)
 
 
 def _decoded(feature: Any) -> Any:

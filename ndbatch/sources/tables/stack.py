@@ -69,9 +69,10 @@ def stacks(column: Source) -> bool:
 
 def meaning_of(names: Sequence[Any], columns: Sequence[Source | None]) -> Meaning:
     """Return the meaning of a table. A column that cannot be opened is None."""
-    pairs = zip(names, columns, strict=True)
-    coded = {name: each.meaning.categories for name, each in pairs if each and stacks(each)}
-    return Meaning(coded={n: c for n, c in coded.items() if c}, columns=Columns.of(names))
+    opened = [(name, each) for name, each in zip(names, columns, strict=True) if each]
+    coded = {n: c for n, each in opened if stacks(each) and (c := each.meaning.categories)}
+    nested = (((str(n), *at), own) for n, each in opened for at, own in each.meaning.nested)
+    return Meaning(coded=coded, columns=Columns.of(names), nested=frozenset(nested))
 
 
 def table_dtype(dtypes: Sequence[DType]) -> DType:
