@@ -10,14 +10,14 @@ from typing import Any, Generic, Literal, NoReturn
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.adapters import Backend, open_adapter
+from ndbatch.adapters import Adapter, Backend, open_adapter
 from ndbatch.arrays import Rows, native
 from ndbatch.batchify.functions import Stack, checked
 from ndbatch.inputs import open_fields, reopened
 from ndbatch.loader import Loader
-from ndbatch.plan import Plan, Sampled, Selection, weigh
+from ndbatch.plan import Plan, Sampled, Selection, file_orders, weigh
 from ndbatch.samples import torch_keywords
-from ndbatch.samples.datasets import Sample, by_row, plain_arrays, takes_keys
+from ndbatch.samples.datasets import Sample, by_row, joined_paths, plain_arrays, takes_keys
 from ndbatch.samples.delivery import Delivery
 from ndbatch.samples.fetching import reads_batches
 from ndbatch.samples.maker import Maker
@@ -29,6 +29,7 @@ from ndbatch.spans.report import caching, repeated_decodes
 from ndbatch.stream import Batches
 
 _TAILS = ("keep", "discard", "rollover", "roll_over")
+_MOST_INPUTS = 4
 
 
 class DataLoader(Loader[Any], Generic[Sample]):
@@ -58,10 +59,14 @@ class DataLoader(Loader[Any], Generic[Sample]):
         backend: "numpy", "torch" or "jax".
         device: A torch device, or a JAX device or `NamedSharding`.
         weights: One number for each sample. Each epoch then draws by weight, with replacement.
-        num_parts: How many processes share each epoch, or "auto" to ask torch or JAX.
+        num_parts: How many processes share each epoch, or "auto" to ask torch or JAX. `None` is 1,
+            and refuses to loop in a group of several.
         part_index: Which of them this is, from 0.
         drop_last: torch's way to say `last_batch="discard"`.
         collate_fn: torch's name for `batchify_fn`.
+        persistent_workers: Whether worker processes last from one epoch to the next. They then
+            keep the dataset as it was when they started.
+        worker_init_fn: What each worker process calls with its number, when it starts.
     """
 
     def __init__(
@@ -83,10 +88,12 @@ class DataLoader(Loader[Any], Generic[Sample]):
         backend: Backend = "numpy",
         device: Any = None,
         weights: Any = None,
-        num_parts: int | Literal["auto"] | str = 1,
+        num_parts: int | Literal["auto"] | str | None = None,
         part_index: int = 0,
         drop_last: bool | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
+        persistent_workers: bool = False,
+        worker_init_fn: Callable[[int], Any] | None = None,
         **unknown: NoReturn,
     ) -> None:
         torch_keywords.refuse(unknown)
@@ -101,20 +108,23 @@ class DataLoader(Loader[Any], Generic[Sample]):
             arguments.flag("thread_pool", thread_pool),
             2 * count if prefetch is None else arguments.integer("prefetch", prefetch, 0),
             arguments.seconds("timeout", timeout),
+            arguments.flag("persistent_workers", persistent_workers),
+            worker_init_fn,
         )
         self._batchify = (
             None if batchify_fn is None else checked(self._batchify_argument, batchify_fn)
         )
         adapter = open_adapter(backend, device, arguments.flag("pin_memory", pin_memory))
-        stacked = batchify_fn is None and batch_sampler is None
+        stacked = batchify_fn is None and batch_sampler is None and worker_init_fn is None
         self._arrays = plain_arrays(self._samples) if stacked else None
         self._delivery = Delivery(adapter, batchify_fn is None, device is None)
         for array in self._arrays or ():
             self._delivery.warn_if_moved(array)
         # Any other dataset may use random numbers.
         drawn = arguments.seed(seed, needed=plan.random or self._arrays is None)
+        files = file_orders(joined_paths(self._samples))
         super().__init__(
-            replace(plan, seed=drawn), seed is not None, adapter, num_parts, part_index
+            replace(plan, seed=drawn, files=files), seed is not None, adapter, num_parts, part_index
         )
 
     @property
@@ -125,7 +135,7 @@ class DataLoader(Loader[Any], Generic[Sample]):
     @property
     def batch_size(self) -> int | None:
         """The samples in a batch of this part, or `None` with a `batch_sampler`."""
-        return self._whole.batch_size if self.batch_sampler is None else None
+        return self._whole.batch_size if self._samplers[1] is None else None
 
     @property
     def num_workers(self) -> int:
@@ -134,23 +144,23 @@ class DataLoader(Loader[Any], Generic[Sample]):
 
     @property
     def sampler(self) -> Any:
-        """Your `sampler`, or else what Lightning calls `set_epoch` on."""
+        """Your `sampler`, or else an object with `set_epoch`."""
         return super().sampler if self._samplers[0] is None else self._samplers[0]
 
     @property
     def batch_sampler(self) -> Any:
         """Your `batch_sampler`, or `None`."""
-        return self._samplers[1]
+        return super().batch_sampler if self._samplers[1] is None else self._samplers[1]
 
     @property
     def num_data(self) -> int:
         """The number of samples in the current epoch, for all parts together."""
-        return super().num_data if self.batch_sampler is None else len(self.idx)
+        return super().num_data if self._samplers[1] is None else len(self.idx)
 
     @property
     def idx(self) -> Rows:
         """This part's indices for the current epoch, in delivery order."""
-        if self.batch_sampler is None:
+        if self._samplers[1] is None:
             return super().idx
         return np.concatenate(self._stream.current.epoch.order.groups)
 
@@ -170,6 +180,10 @@ class DataLoader(Loader[Any], Generic[Sample]):
             f"num_workers={self.num_workers}, backend={self._adapter.name!r}"
         )
 
+    def _deliver_by(self, adapter: Adapter) -> None:
+        super()._deliver_by(adapter)
+        self._delivery = replace(self._delivery, adapter=adapter)
+
     def _open(self, plan: Plan) -> tuple[Plan, Batches[Any]]:
         adapter = self._adapter
         if self._arrays is not None:
@@ -185,11 +199,11 @@ class DataLoader(Loader[Any], Generic[Sample]):
                 warnings.warn(f"{worst[0]} {remedy}{caching(worst[1])}", stacklevel=5)
             return plan, ArrayReader(reader)
         adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
-        if self.batch_sampler is None:
+        if self._samplers[1] is None:
             self._check(plan.epoch(0))
         batchify, watch = self._batchify or Stack(), Watch(self._samples)
         maker = Maker(self._samples, batchify, self._batchify_argument, watch)
-        return plan, SampleReader(maker, self._delivery, self._workers)
+        return plan, SampleReader(maker, self._dataset, self._delivery, self._workers)
 
 
 def _plan(
@@ -213,6 +227,11 @@ def _plan(
         )
     if not (size := len(dataset)):
         raise ValueError("dataset is empty. Pass one with at least one sample.")
+    if _are_inputs(dataset):
+        raise TypeError(
+            f"dataset is a tuple of {size} arrays of one length, which would be {size} samples. "
+            "For their rows, pass ArrayDataset(*arrays). If they are the samples, pass a list."
+        )
     if getattr(batch_size, "shape", ()):
         raise TypeError(
             "batch_size is an array. For labels, pass ArrayDataset(x, y) as the dataset."
@@ -243,3 +262,13 @@ def _plan(
         sampled=sampled,
         tail_argument=tail_argument,
     )
+
+
+def _are_inputs(dataset: Any) -> bool:
+    """Say whether a dataset is such as `(x, y)`: a few arrays, longer than they are many."""
+    if not isinstance(dataset, tuple) or not 1 < len(dataset) <= _MOST_INPUTS:
+        return False
+    shapes = [(len(x),) if isinstance(x, list) else getattr(x, "shape", ()) for x in dataset]
+    lengths = {shape[0] if shape else 0 for shape in shapes}
+    arrays = any(hasattr(each, "shape") for each in dataset)
+    return arrays and len(lengths) == 1 and lengths.pop() > len(dataset)

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import scipy.sparse
+
 from ndbatch.adapters import Adapter
 from ndbatch.columns import CsrSpec
 from ndbatch.sources import batch_axis, is_scalar
@@ -21,7 +23,9 @@ def named(role: str, inputs: Any, default_name: str) -> dict[str, Any]:
     if inputs is None:
         return {}
     # HDF5 groups and scipy's DOK matrices are mappings too, but each is one input.
-    if isinstance(inputs, Mapping) and not (hasattr(inputs, "attrs") or hasattr(inputs, "shape")):
+    if isinstance(inputs, Mapping) and not (
+        hasattr(inputs, "attrs") or scipy.sparse.issparse(inputs)
+    ):
         for name in inputs:
             if not isinstance(name, str):
                 raise TypeError(f"{role} has the key {name!r}. Name each input with a string.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import sys
 from collections.abc import Iterator
@@ -12,10 +13,9 @@ import scipy.sparse
 
 from ndbatch.batch import DataDesc
 from ndbatch.batchify.containers import map_leaves
-from ndbatch.callers import caller
 from ndbatch.loader import Loader, stream_of
 from ndbatch.ndarray_iter import NDArrayIter, given_by_name, varying_axes
-from ndbatch.plan import Epoch
+from ndbatch.plan import Epoch, Plan
 
 try:
     import keras
@@ -77,6 +77,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
     def num_batches(self) -> int:
         """The batches in an epoch, of all the processes among which Keras deals them out."""
         self._counted = True
+        if _called_from("predict"):
+            _require_every_row_in_order(stream_of(self._it).current.epoch.plan)
         return len(self) * _shards(stream_of(self._it).current.epoch)
 
     @property
@@ -128,12 +130,12 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             stream.rewind()
         else:
             stream.reset()
-        self._probing = caller("keras", *_PROBING) is not None
+        self._probing = _called_from(*_PROBING)
 
     def _unpacked(self, it: NDArrayIter, batch: Any) -> tuple[Any, ...]:
         """Return `(x,)` or `(x, y)`: each an array, or a tuple or dict as the inputs were given."""
         arrays = [_taken_by_keras(array, batch.pad) for array in batch]
-        if self._probing and caller("keras", "get_tf_dataset"):
+        if self._probing and _called_from("get_tf_dataset"):
             arrays = self._of_other_widths(it, arrays)
         groups, count = list[Any](), len(batch.data)
         for own, descs, is_dict in zip(
@@ -162,6 +164,34 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
                 shape = [n + (axis in axes) for axis, n in enumerate(self._first_shapes[place])]
                 shown[place] = np.zeros(shape, np.asarray(arrays[place]).dtype)
         return shown
+
+
+def _called_from(*functions: str) -> bool:
+    """Say whether one of these functions of Keras's is running, which it tells in no other way."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "keras" and frame.f_code.co_name in functions:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _require_every_row_in_order(plan: Plan) -> None:
+    """`predict` returns only the outputs, so nothing would say which rows they are for."""
+    faults = {
+        "shuffle": plan.shuffle,
+        "weights": plan.weights,
+        "buckets": plan.buckets,
+        plan.tail_argument: plan.tail == "discard" and plan.size % plan.global_size,
+        "num_parts": plan.parts > 1,
+    }
+    if found := [argument for argument, fault in faults.items() if fault]:
+        whole = ", with num_parts=1" * (plan.parts > 1)
+        raise ValueError(
+            "Keras's predict needs every row once, in order, and this iterator has "
+            f"{' and '.join(found)}. Build one without that{whole}."
+        )
 
 
 def _shards(epoch: Epoch) -> int:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import copy
+import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from ndbatch import arguments, trainer_warnings
+from ndbatch import arguments
 from ndbatch.adapters import Adapter
 from ndbatch.arrays import Rows
-from ndbatch.parts import found_parts, given_parts, group_parts, warn_of_tasks
+from ndbatch.parts import Given, RepeatGuard, found_parts, given_parts, group_parts
 from ndbatch.plan import Epoch, Plan
+from ndbatch.pytree import register_with_jax
 from ndbatch.stream import Batches, Cursor, Stream
 
 B = TypeVar("B")
 _Self = TypeVar("_Self", bound="Loader[Any]")
+_LIGHTNING = ("lightning", "pytorch_lightning")
 
 
 class Loader(ABC, Generic[B]):
@@ -26,14 +30,22 @@ class Loader(ABC, Generic[B]):
         self, plan: Plan, seeded: bool, adapter: Adapter, num_parts: Any, part_index: Any
     ) -> None:
         self._whole, self._seeded, self._adapter = plan, seeded, adapter
-        parts = given_parts(num_parts, part_index) or group_parts()
+        self._given = given = given_parts(num_parts, part_index)
+        numbered = isinstance(given, tuple) or plan.sampled is not None
+        self._guard = None if numbered else RepeatGuard(given == "auto", os.getpid())
+        register_with_jax()
+        parts = group_parts() if isinstance(given, str) else given or (1, 0)
         # Without a group yet, one part stands in, and refuses bad arguments now.
-        self._settled, self._used_alone = parts is not None, False
+        self._settled = parts is not None
         self._current = self._divided(*(parts or (1, 0)))
 
     @abstractmethod
     def _open(self, plan: Plan) -> tuple[Plan, Batches[B]]:
         """Return the plan as it is to be read, and what reads it."""
+
+    def _deliver_by(self, adapter: Adapter) -> None:
+        """Take another backend, before the next `_open`."""
+        self._adapter = adapter
 
     @property
     def num_data(self) -> int:
@@ -52,12 +64,17 @@ class Loader(ABC, Generic[B]):
 
     @property
     def sampler(self) -> Any:
-        """What Lightning calls `set_epoch` on."""
+        """An object with `set_epoch`, for loops that were written for torch's loader."""
         return _Sampler(self)
 
     @property
     def batch_sampler(self) -> Any:
-        """`None`. Lightning looks for it."""
+        """`None`. Every loop of Lightning's reads it, so once that is imported it is an error."""
+        if not sys.modules.keys().isdisjoint(_LIGHTNING):
+            raise TypeError(
+                f"Lightning neither divides nor resumes this {type(self).__name__} exactly. "
+                "Give it ndbatch.torch.DataLoader(it) instead."
+            )
         return None
 
     def __len__(self) -> int:
@@ -102,7 +119,6 @@ class Loader(ABC, Generic[B]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position, with its seed. If it is refused, nothing changes."""
         self._stream.load(state, self._check)
-        trainer_warnings.after_load(self._current, state)
 
     def close(self) -> None:
         """End the workers, and let go of the buffers. Your own files stay open."""
@@ -134,9 +150,6 @@ class Loader(ABC, Generic[B]):
                 if state["epoch"] or state["position"]:
                     divided.load(state, self._check)
             self._current, self._settled = divided, True
-        elif not (self._settled or self._used_alone):
-            self._used_alone = True
-            warn_of_tasks()
         return self._current
 
     def _cursor(self, epochs: int | None) -> Iterator[B]:
@@ -160,7 +173,7 @@ class Loader(ABC, Generic[B]):
                     "disagree on the order. Pass the same seed= on every rank."
                 )
             plan = replace(plan, seed=0)  # A drawn one would make the parts' states differ.
-        return Stream(*self._open(plan))
+        return Stream(*self._open(plan), self._guard)
 
     def _repr(self, summary: str) -> str:
         plan = self._current.current.epoch.plan
@@ -170,9 +183,44 @@ class Loader(ABC, Generic[B]):
         return f"<{type(self).__name__} {summary}, {state}>"
 
 
+# What follows is for the package's own use.
+
+
 def stream_of(loader: Loader[B]) -> Stream[B]:
-    """Return the owner of a loader's position. This is for the package's own use."""
+    """Return the owner of a loader's position."""
     return loader._stream
+
+
+class Arguments(NamedTuple):
+    """What the user built a loader with."""
+
+    #: The plan for all parts together.
+    plan: Plan
+    seeded: bool
+    parts: Given
+    backend: str
+
+
+def arguments_of(loader: Loader[Any]) -> Arguments:
+    """Return what the user built a loader with."""
+    return Arguments(loader._whole, loader._seeded, loader._given, loader._adapter.name)
+
+
+def unused_state(loader: Loader[Any]) -> dict[str, Any] | None:
+    """Return a state that was loaded, if no batch was taken since."""
+    (stream := loader._current).check_open()
+    return None if stream.current.loaded_from is None or stream.current.begun else stream.save()
+
+
+def replanned(loader: _Self, plan: Plan, adapter: Adapter | None) -> _Self:
+    """Return a copy at the start of another plan, or with another backend."""
+    loader._current.check_open()
+    twin = copy.copy(loader)
+    twin._whole, twin._seeded, twin._settled, twin._guard = plan, True, True, None
+    if adapter is not None:
+        twin._deliver_by(adapter)
+    twin._current = twin._divided(plan.parts, plan.part)
+    return twin
 
 
 class _Sampler:
@@ -180,5 +228,4 @@ class _Sampler:
         self._loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        trainer_warnings.before_epoch(self._loader._stream, epoch)
         self._loader.set_epoch(epoch)

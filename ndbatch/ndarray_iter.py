@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal, cast
 
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.adapters import Backend, open_adapter
+from ndbatch.adapters import Adapter, Backend, open_adapter
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.columns import RaggedSpec
 from ndbatch.data_iter import DataIter
 from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.overrides import GETTERS, STEPS, SubclassCursor, overrides, through_getters
-from ndbatch.plan import TAILS, Plan, select, weigh
+from ndbatch.plan import TAILS, Plan, file_orders, select, weigh
 from ndbatch.spans.fields import Field, common_length, with_buckets
 from ndbatch.spans.reader import BUFFER_BYTES, Reader, ReaderArguments
 from ndbatch.spans.report import FieldReport, advice, explain, reports
-from ndbatch.spans.transform import Transform, takes_rng
+from ndbatch.spans.transform import Transform, rng_passed
 from ndbatch.stream import Stream
 
 
@@ -57,7 +58,8 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         transform: `fn(arrays)` or `fn(arrays, rng)`, from each batch's dict of numpy or scipy
             arrays to another. It runs after `dense` and `dtype` and before the backend, possibly
             on several threads.
-        num_parts: How many processes share each epoch, or "auto" to ask torch or JAX.
+        num_parts: How many processes share each epoch, or "auto" to ask torch or JAX. `None` is 1,
+            and refuses to loop in a group of several.
         part_index: Which of them this is, from 0.
         num_workers: Threads that decode and transform ahead. `None` chooses from the inputs.
         buffer_bytes: The memory that reading ahead and caching may hold.
@@ -90,7 +92,7 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         weights: Any = None,
         buckets: Iterable[int] | None = None,
         transform: Transform | None = None,
-        num_parts: int | Literal["auto"] | str = 1,
+        num_parts: int | Literal["auto"] | str | None = None,
         part_index: int = 0,
         num_workers: int | None = None,
         buffer_bytes: int = BUFFER_BYTES,
@@ -103,7 +105,7 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         buffer_bytes = arguments.integer("buffer_bytes", buffer_bytes, 0)
         if num_workers is not None:
             num_workers = arguments.integer("num_workers", num_workers, 0)
-        draws = transform is not None and takes_rng(transform)
+        draws = transform is not None and rng_passed(transform) is not None
         widths = None if buckets is None else arguments.buckets(buckets)
         weighted, bucketed = weights is not None, buckets is not None
         arguments.exclusive(
@@ -129,6 +131,7 @@ class NDArrayIter(Loader[DataBatch], DataIter):
             arguments.seed(seed, needed=bool(shuffle) or weighted or draws),
             weights=weigh(weights, len(selection)) if weighted else None,
             buckets=by_length,
+            files=file_orders(field.view.paths for field in fields),
         )
         self._reader_arguments: ReaderArguments | None = ReaderArguments(
             fields, layout, transform, adapter, num_workers, buffer_bytes, reopened
@@ -235,6 +238,11 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         if overrides(type(self), NDArrayIter, STEPS):
             return SubclassCursor(self, epochs)
         return super()._cursor(epochs)
+
+    def _deliver_by(self, adapter: Adapter) -> None:
+        assert self._reader_arguments is not None
+        super()._deliver_by(adapter)
+        self._reader_arguments = replace(self._reader_arguments, adapter=adapter)
 
     def _open(self, plan: Plan) -> tuple[Plan, Reader]:
         assert self._reader_arguments is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from ndbatch import arguments
@@ -14,8 +14,12 @@ from ndbatch import arguments
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
-def given_parts(num_parts: Any, part_index: Any) -> tuple[int, int] | None:
-    """Return the number of parts and this one's index, or None if they are to be found."""
+#: What the user said: the number of parts and this one's index, "auto", or nothing.
+Given = tuple[int, int] | str | None
+
+
+def given_parts(num_parts: Any, part_index: Any) -> Given:
+    """Return the two arguments, checked."""
     part = arguments.integer("part_index", part_index, 0)
     if isinstance(num_parts, str):
         if num_parts != "auto":
@@ -25,18 +29,27 @@ def given_parts(num_parts: Any, part_index: Any) -> tuple[int, int] | None:
                 f"part_index={part} cannot go with num_parts='auto', which finds it too. "
                 "Give both as numbers, or leave part_index out."
             )
-        return None
-    parts = arguments.integer("num_parts", num_parts, 1)
+        return num_parts
+    parts = 1 if num_parts is None else arguments.integer("num_parts", num_parts, 1)
     if part >= parts:
         raise ValueError(
             f"part_index={part} is out of range for num_parts={parts}. "
             "Pass the number of processes as num_parts, and a smaller part_index, from 0."
         )
-    return parts, part
+    return None if num_parts is None else (parts, part)
 
 
 def group_parts() -> tuple[int, int] | None:
     """Return the size of the initialised process group and our rank, if there is such a group."""
+    if len(found := _groups()) > 1:
+        raise RuntimeError(
+            "num_parts='auto' found groups of both torch and JAX, which disagree on "
+            f"(size, rank): {sorted(found)}. Pass num_parts and part_index as numbers."
+        )
+    return found.pop() if found else None
+
+
+def _groups() -> set[tuple[int, int]]:
     # A framework that was never imported has no group.
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     found = set()
@@ -44,12 +57,7 @@ def group_parts() -> tuple[int, int] | None:
         found.add((torch.get_world_size(), torch.get_rank()))
     if jax and jax.distributed.is_initialized():
         found.add((jax.process_count(), jax.process_index()))
-    if len(found) > 1:
-        raise RuntimeError(
-            "num_parts='auto' found groups of both torch and JAX, which disagree on "
-            f"(size, rank): {sorted(found)}. Pass num_parts and part_index as numbers."
-        )
-    return found.pop() if found else None
+    return found
 
 
 def found_parts() -> tuple[int, int] | None:
@@ -60,19 +68,39 @@ def found_parts() -> tuple[int, int] | None:
             "would read every row. Call torch.distributed.init_process_group() or "
             "jax.distributed.initialize() before the iterator's first use, len() included."
         )
+    if group is None and (name := next((n for n in _TASK_COUNTS if _count(n) > 1), None)):
+        raise RuntimeError(
+            f"num_parts='auto' found no process group, but {name} is {_count(name)}, so every task "
+            "would read every row. Start the group first, or pass the number of tasks as num_parts "
+            "and this one's as part_index. If the tasks are independent, pass num_parts=1."
+        )
     return group
 
 
-def warn_of_tasks() -> None:
-    """Warn if this is one of several tasks, which may be meant to share the rows or may not."""
-    if name := next((name for name in _TASK_COUNTS if _count(name) > 1), None):
-        warnings.warn(
-            f"num_parts='auto' found no process group, so this task reads every row, but {name} "
-            f"is {_count(name)}. To share the rows, start the group first, or pass the number of "
-            "tasks as num_parts and this one's as part_index. If the tasks are independent, leave "
-            "num_parts out.",
-            stacklevel=4,
-        )
+@dataclass(frozen=True)
+class RepeatGuard:
+    """Refuses a loop that other processes would run too, where no number of parts is given."""
+
+    #: Whether `num_parts` is "auto", which divides the rows among a group.
+    auto: bool
+    #: The process that built the iterator.
+    pid: int
+
+    def __call__(self) -> None:
+        loaders = sys.modules.get("torch.utils.data")
+        if loaders and self.pid != os.getpid() and loaders.get_worker_info() is not None:
+            raise RuntimeError(
+                "Each worker of torch's DataLoader has a copy of this iterator, which num_parts "
+                "does not divide, so each would give every row. In place of torch's, use "
+                "ndbatch.torch.DataLoader(it), and give the iterator num_workers."
+            )
+        if not self.auto and (size := max(_groups(), default=(1, 0))[0]) > 1:
+            raise RuntimeError(
+                f"This process is one of a group of {size}, and the iterator has no num_parts, so "
+                "every rank would read every row. Pass num_parts='auto' to divide the rows, or "
+                "num_parts=1 if this rank is to read all of its own. For a trainer, use "
+                "ndbatch.torch.DataLoader(it)."
+            )
 
 
 def _count(variable: str) -> int:

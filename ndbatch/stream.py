@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Any, Generic, Protocol, TypeVar
 
 from ndbatch.plan import Epoch, Plan, restore, save
+from ndbatch.pytree import register_with_jax
 
 B = TypeVar("B")
 
@@ -105,8 +107,12 @@ class _Pass(Generic[B]):
 class Stream(Generic[B]):
     """Epochs of batches, by rules that serve loops that call `reset()` and loops that never do."""
 
-    def __init__(self, plan: Plan, source: Batches[B]) -> None:
+    def __init__(
+        self, plan: Plan, source: Batches[B], guard: Callable[[], None] | None = None
+    ) -> None:
         self._source: Batches[B] | None = source
+        #: Raises if a loop may not start in this process.
+        self._guard = guard
         self.current: _Pass[B] = _Pass(plan.epoch(0))
 
     @property
@@ -127,14 +133,23 @@ class Stream(Generic[B]):
 
     def __copy__(self) -> Stream[B]:
         twin = object.__new__(Stream)
+        twin._guard = self._guard
         twin._source, twin.current = copy.copy(self._source), copy.copy(self.current)
         return twin
 
     def check_open(self) -> None:
         _ = self.source
 
+    def before_loop(self) -> None:
+        self.check_open()
+        register_with_jax()
+        if self._guard is not None:
+            self._guard()
+
     def take(self) -> B:
-        return self.current.take(self.source)
+        if (current := self.current).feed is None and not current.ready:
+            self.before_loop()
+        return current.take(self.source)
 
     def peek(self) -> B:
         source, current = self.source, self.current
@@ -163,11 +178,20 @@ class Stream(Generic[B]):
         elif number not in (epoch.number, self.current.loaded_from) or self.current.begun:
             self._jump(epoch.plan.epoch(number))
 
+    def skip_to(self, batch: int) -> None:
+        """Go to a batch of this epoch, as if those before it had been taken."""
+        if batch != self.current.taken:
+            self._jump(replace(self.current.epoch, first=batch))
+
+    def restored(self, state: Any) -> Epoch:
+        """Return the rest of the epoch that `state` was saved in, without going there."""
+        return restore(self.current.epoch.plan, state)
+
     def save(self) -> dict[str, Any]:
         return save(self.current.epoch, self.current.taken)
 
     def load(self, state: Any, check: Callable[[Epoch], None]) -> None:
-        check(epoch := restore(self.current.epoch.plan, state))
+        check(epoch := self.restored(state))
         self._jump(epoch)
         self.current.loaded_from = state["epoch"]
 
@@ -271,7 +295,7 @@ class Cursor(Generic[B]):
     def _enter(self) -> _Pass[B]:
         if self._epochs == 0:
             raise StopIteration
-        self._stream.check_open()
+        self._stream.before_loop()
         self._pass = self._stream.pass_for_loop()
         self._pass.loops += 1
         return self._pass

@@ -403,3 +403,27 @@ def test_arrays_in_a_dataclass_or_a_user_dict_reach_the_device():
 
     loader = DataLoader([1], 1, batchify_fn=made, backend="torch", device="meta")
     assert loader.next()["inner"].code.is_meta
+
+
+def test_a_tuple_of_inputs_is_refused_and_a_list_or_a_tuple_of_samples_is_not():
+    x, y = np.ones((6, 2)), np.arange(6)
+    with pytest.raises(TypeError, match=r"pass ArrayDataset\(\*arrays\)"):
+        DataLoader((x, y), 2)
+    assert DataLoader([x, x], 2).next().shape == (2, 6, 2) and len(DataLoader(tuple(x), 2)) == 3
+
+
+def test_a_sample_may_be_a_dict_that_has_a_shape():
+    class Sample(dict):
+        shape = (3,)
+
+    same(DataLoader([Sample(x=1), Sample(x=2)], 2).next()["x"], [1, 2])
+
+
+def test_a_batch_does_not_take_the_first_tensors_own_attributes():
+    torch = pytest.importorskip("torch")
+
+    class Scan(torch.Tensor): ...
+
+    scans = [torch.ones(2).as_subclass(Scan) for _ in range(2)]
+    scans[0].affine, scans[1].affine = 1, 2
+    assert type(DataLoader(scans, 2, backend="torch").next()) is torch.Tensor

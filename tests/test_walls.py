@@ -11,11 +11,11 @@ from tests.support import ROOT, python
 
 LAYERS = {"plan", "sources", "batchify", "adapters", "workers"}
 SHARED = {"allocation", "arguments", "arrays", "batch", "casting", "columns", "lazy", "storage"}
-SHARED |= {"descriptors", "limits", "memmaps", "text"}
-THIN_DOORS = ("mxnet.py", "keras.py", "cli.py")
+SHARED |= {"descriptors", "limits", "memmaps", "pytree", "reachable", "text"}
+THIN_DOORS = ("mxnet.py", "keras.py", "torch.py", "cli.py")
 ONLY_IMPORTER = {
     "h5py": "sources/hdf5/",
-    "torch": "adapters/torch.py",
+    "torch": ("adapters/torch.py", "torch.py"),
     "jax": "adapters/jax/",
     "mxnet": "mxnet.py",
     "keras": "keras.py",
@@ -49,6 +49,7 @@ def test_the_shared_types_import_only_each_other():
         "descriptors",
         "lazy",
         "limits",
+        "reachable",
         "text",
     }
     assert [(a, b) for a, b in edges if a in SHARED and b not in SHARED] == []
@@ -92,3 +93,9 @@ def test_using_ndbatch_imports_no_framework():
         print(sorted({"torch", "jax", "pandas", "mxnet", "keras", "loky"} & set(sys.modules)))
     """
     assert python(code).strip() == "[]"
+
+
+def test_only_the_keras_door_looks_at_its_callers():
+    looks = re.compile(r"currentframe|_getframe|f_back|inspect\.stack|(walk|extract)_stack")
+    found = [p.name for p in (ROOT / "ndbatch").rglob("*.py") if looks.search(p.read_text())]
+    assert found == ["keras.py"]

@@ -103,7 +103,9 @@ def alike(samples: Sequence[Any], path: Path, dtype: DType | None = None) -> lis
     title = named(path)
     if dtype is None and all(map(is_tensor, samples)):
         _one_dtype(title, {sample.dtype for sample in samples})
-        return list(samples)
+        # torch would give the batch the first sample's own attributes, such as MONAI's affine.
+        plain = sys.modules["torch"].Tensor
+        return [s if type(s) is plain or not vars(s) else s.as_subclass(plain) for s in samples]
     arrays = [_array(title, sample) for sample in samples]
     if dtype is None:
         dtypes = {array.dtype for array in arrays}

@@ -42,7 +42,7 @@ def kind_of(value: Any) -> str:
     """Return what `value` is, with its article."""
     if isinstance(value, str | bytes):
         return "a string"
-    if isinstance(value, Mapping) and not hasattr(value, "shape"):
+    if isinstance(value, Mapping) and not scipy.sparse.issparse(value):  # DOK is a dict.
         return "a dict"
     if isinstance(value, tuple):
         return "a tuple"

@@ -4,8 +4,9 @@ from ndbatch.plan.buckets import Buckets, bucket_rows
 from ndbatch.plan.chunk_sizes import StoredInput, leader_of, with_decks
 from ndbatch.plan.decks import Chunks
 from ndbatch.plan.epoch import TAILS, Epoch, Plan
+from ndbatch.plan.files import file_orders
 from ndbatch.plan.sampler import Sampled
-from ndbatch.plan.seeds import sample_rng, transform_rng, worker_seeds
+from ndbatch.plan.seeds import sample_rng, transform_rng, worker_seeds, worker_start_seed
 from ndbatch.plan.selection import Selection, select
 from ndbatch.plan.state import restore, save
 from ndbatch.plan.weights import weigh
@@ -20,6 +21,7 @@ __all__ = [
     "Selection",
     "StoredInput",
     "bucket_rows",
+    "file_orders",
     "leader_of",
     "restore",
     "sample_rng",
@@ -29,4 +31,5 @@ __all__ = [
     "weigh",
     "with_decks",
     "worker_seeds",
+    "worker_start_seed",
 ]

@@ -18,6 +18,7 @@ from ndbatch.arrays import Rows
 from ndbatch.lazy import cached_property
 from ndbatch.plan.buckets import Buckets
 from ndbatch.plan.decks import Chunks, DeckOrder, Decks
+from ndbatch.plan.files import FileOrder
 from ndbatch.plan.order import MOST_ROWS, shuffled
 from ndbatch.plan.sampler import Sampled
 from ndbatch.plan.selection import Selection
@@ -47,6 +48,12 @@ class Plan:
     decks: Decks | None = None
     #: What the user calls the tail.
     tail_argument: str = "last_batch_handle"
+    #: The orders of the files that the inputs are joined from, which only checkpoints look at.
+    files: tuple[FileOrder, ...] = ()
+    #: Whether the parts take whole batches of the line in turn, as under accelerate.
+    whole_batches: bool = False
+    #: Whether under "keep" a part may have a batch less than the others.
+    uneven: bool = False
 
     @property
     def size(self) -> int:
@@ -67,6 +74,12 @@ class Plan:
     def in_order(self) -> bool:
         """Whether the rows only ascend, or only descend."""
         return not (self.random or self.buckets or self.sampled) and self.selection.ordered
+
+    @property
+    def gives_every_part_rows(self) -> bool:
+        """Whether "keep" can give every part a row in each of its batches."""
+        short = 0 < self.size % self.global_size < self.parts
+        return not short or (self.batch_size > 1 and self.size > self.global_size)
 
     @cached_property
     def batch_rows(self) -> int:
@@ -181,7 +194,9 @@ class Epoch:
 
     @cached_property
     def batches(self) -> int:
-        """The number of batches, which is the same in every part."""
+        """The number of batches, which is the same in every part unless the plan is `uneven`."""
+        if self.plan.uneven:
+            return -(-self.real_rows // self.plan.batch_size)
         return -(-self._line_rows // self.plan.global_size)
 
     @cached_property
@@ -209,7 +224,11 @@ class Epoch:
     def evened(self) -> bool:
         """Whether the last two batches share their rows, so that no part's last one is empty."""
         plan = self.plan
-        return plan.tail == "keep" and 0 < self._line_rows % plan.global_size < plan.parts
+        return (
+            plan.tail == "keep"
+            and not plan.uneven
+            and 0 < self._line_rows % plan.global_size < plan.parts
+        )
 
     def start_of(self, batch: int) -> int:
         """Return the position at which `batch` starts, or the end."""
@@ -287,7 +306,20 @@ class Epoch:
         return available - available % self.plan.global_size
 
     def _position_from(self, line_position: int) -> int:
-        return -((self.plan.part - line_position) // self.plan.parts)
+        plan, size = self.plan, self.plan.batch_size
+        if not plan.whole_batches:
+            return -((plan.part - line_position) // plan.parts)
+        batches, rest = divmod(line_position, plan.global_size)
+        return batches * size + min(max(rest - plan.part * size, 0), size)
+
+    def _dealt(self, start: int, stop: int, strided: Rows) -> Rows:
+        """Return where positions lie on a line of whole batches, from where they otherwise do."""
+        plan, own = self.plan, np.arange(start, stop)
+        batches, places = np.divmod(own, plan.batch_size)
+        dealt = batches * plan.global_size + plan.part * plan.batch_size + places
+        # A part stays in its own chunks, but for the last batch, whose filler must come last.
+        last = self._line_rows // plan.global_size if self.order.decks else 0
+        return np.where(batches < last, strided, dealt) % self.order.size
 
     def _in_order(self, position: int) -> int:
         """Return where a position lies in the epoch's own order, or before it or after."""
@@ -296,6 +328,8 @@ class Epoch:
     def _rows(self, start: int, stop: int) -> Rows:
         low, high, size = self._in_order(start), self._in_order(stop), self.order.size
         positions = np.arange(low, high, self.plan.parts, dtype=np.int64)
+        if self.plan.whole_batches and self.plan.parts > 1:
+            return self.order.rows(self._dealt(start, stop, positions))
         if low < 0 and self.before is not None:
             carried, own = np.split(positions, [positions.searchsorted(0)])
             carried = self.before.rows(carried + self.before.size)

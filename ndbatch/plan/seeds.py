@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-_ORDER, _TRANSFORM, _SAMPLE, _WORKER = range(4)
+_ORDER, _TRANSFORM, _SAMPLE, _WORKER, _WORKER_START = range(5)
 
 
 def order_bits(seed: int, epoch: int, *deck: int) -> np.random.PCG64:
@@ -26,9 +26,14 @@ def sample_rng(seed: int, epoch: int, *position: int) -> np.random.Generator:
 
 
 def worker_seeds(seed: int, epoch: int, position: int, count: int) -> list[int]:
-    """Return 64-bit seeds for a worker's global generators, for the batch at `position`."""
+    """Return 64-bit seeds for a worker's generators, for the batch at `position`."""
     seeds: list[int] = _bits(seed, _WORKER, epoch, position).random_raw(count).tolist()
     return seeds
+
+
+def worker_start_seed(seed: int, epoch: int, part: int, worker: int) -> int:
+    """Return the seed that a worker has during its `worker_init_fn`. It has 63 bits, as torch's."""
+    return int(_bits(seed, _WORKER_START, epoch, part, worker).random_raw()) >> 1
 
 
 def _bits(seed: int, *key: int) -> np.random.PCG64:

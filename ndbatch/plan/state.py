@@ -9,8 +9,10 @@ from typing import Any
 
 from ndbatch.plan.decks import Decks
 from ndbatch.plan.epoch import TAILS, Epoch, Order, Plan
+from ndbatch.plan.files import reordered
 
-FORMAT = 1
+#: The newest. A state has the oldest format that can hold it.
+FORMAT = 2
 _NUMBERS = ("seed", "epoch", "carried", "position", "batches", "global_batch_size")
 # Format 1 calls the decks "windows".
 _ARRANGEMENTS = ("windows", "carried_windows")
@@ -25,8 +27,10 @@ def save(epoch: Epoch, taken: int) -> dict[str, Any]:
         epoch, taken = epoch.following(finished=True), 0
     plan = epoch.plan
     decks = [order.decks if order else None for order in (epoch.order, epoch.before)]
+    # Between two epochs the order of the files makes no difference.
+    files = [*map(list, plan.files)] if taken or epoch.carried else []
     return {
-        "format": FORMAT,
+        "format": 2 if files else 1,
         **_ordering(plan),
         "seed": plan.seed,
         "epoch": epoch.number,
@@ -36,6 +40,7 @@ def save(epoch: Epoch, taken: int) -> dict[str, Any]:
         "global_batch_size": plan.global_size,
         **{key: list(w) if w else None for key, w in zip(_ARRANGEMENTS, decks, strict=True)},
         "chunks": plan.chunks.fingerprint if plan.chunks and any(decks) else None,
+        **({"files": files} if files else {}),
     }
 
 
@@ -97,7 +102,8 @@ def _checked(plan: Plan, state: Any) -> dict[str, Any]:
             f"The state has format {state['format']}, and this ndbatch reads up to {FORMAT}. "
             "Upgrade ndbatch."
         )
-    for key in ("format", *_ordering(plan), *_NUMBERS, *_ARRANGEMENTS, "chunks"):
+    later = ["files"] * (state.get("format") == 2)
+    for key in ("format", *_ordering(plan), *_NUMBERS, *_ARRANGEMENTS, "chunks", *later):
         if key not in state:
             raise ValueError(f"The state has no {key!r}. Pass what state_dict() returned, whole.")
 
@@ -122,6 +128,11 @@ def _checked(plan: Plan, state: Any) -> dict[str, Any]:
             require(key, isinstance(pair, list | tuple) and len(pair) == 2)
             require(key, all(map(_count, pair)) and 0 < pair[0] <= size and pair[1] > 0)
             require("chunks", state["chunks"] is not None)
+    files = state.setdefault("files", [])
+    require("files", isinstance(files, list | tuple) and (state["format"] > 1 or not files))
+    for pair in files:
+        texts = isinstance(pair, list | tuple) and all(isinstance(each, str) for each in pair)
+        require("files", texts and len(pair) == 2)
     return dict(state)
 
 
@@ -149,6 +160,12 @@ def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:
             if key == "global_batch_size":
                 remedy = "With buckets, keep batch_size * num_parts as it was"
             raise ValueError(f"The state was made for {fault}. {remedy}.")
+    if reordered(state["files"], plan.files):
+        raise ValueError(
+            "The state is from the middle of an epoch over the same files in another order, so "
+            "rows would be lost and repeated. Join them in the order that they had. A glob, or "
+            "sorted(), gives one order every time, and os.listdir() does not."
+        )
     if state["chunks"] not in (None, plan.chunks and plan.chunks.fingerprint):
         raise ValueError(
             "The state was made for shuffle='chunks' over other chunks than this iterator's. "

@@ -6,7 +6,7 @@ import copy
 import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -226,6 +226,18 @@ def by_row(dataset: Any, sampled: bool) -> Any:
     stored = library in _IN_FILES and _is_stored(dataset) and dataset.shape and dataset.shape[0]
     numbers = stored and isinstance(dataset.dtype, np.dtype) and holds_numbers(dataset.dtype)
     return _InFile(dataset) if numbers else dataset
+
+
+def joined_paths(dataset: Any) -> Iterator[Sequence[str]]:
+    """Yield the files that each of a dataset's inputs is joined from."""
+    if isinstance(dataset, SourceRows):
+        yield dataset.view.paths
+    elif isinstance(dataset, ArrayDataset):
+        yield from (paths for column in dataset._columns for paths in joined_paths(column))
+    elif isinstance(dataset, _Transformed | _Subset):
+        yield from joined_paths(dataset._dataset)
+    elif fetching.is_torch_subset(dataset):
+        yield from joined_paths(dataset.dataset)
 
 
 def plain_arrays(dataset: Any) -> list[Any] | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import reprlib
 import sys
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.plan import Epoch, sample_rng, worker_seeds
+from ndbatch.plan import Epoch, sample_rng
 from ndbatch.samples.datasets import getter
 from ndbatch.samples.fetching import SAMPLE_RNG, Collated
 from ndbatch.sources.behind import Watch
@@ -66,15 +65,6 @@ class Maker:
             indices = shown.repr(task.indices)
             _blame(error, f"{self.argument}, given the samples at indices {indices}")
             raise
-
-    def seeded(self, task: Task) -> Any:
-        """Make a batch in a worker process, whose global generators are ours to seed."""
-        for_numpy, for_python, for_torch = worker_seeds(task.seed, task.epoch, task.positions[0], 3)
-        np.random.seed(divmod(for_numpy, 2**32))
-        random.seed(for_python)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(for_torch)
-        return self(task)
 
     def _samples(self, task: Task) -> Any:
         samples: list[Any] = []

@@ -11,9 +11,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from ndbatch import arguments
 from ndbatch.batch import DataBatch
+from ndbatch.batchify.stacking import is_tensor
 from ndbatch.plan import Epoch
 from ndbatch.samples.maker import Maker, Task
+from ndbatch.samples.worker import Worker
 from ndbatch.sources import hdf5
 from ndbatch.spans.reader import Reader
 from ndbatch.workers import Died, Pool, Stuck, ThreadPool, Ticket
@@ -30,13 +33,27 @@ class Workers:
     threads: bool
     prefetch: int
     timeout: float | None
+    persistent: bool
+    init: Callable[[int], Any] | None
+
+    def __post_init__(self) -> None:
+        if self.init is not None:
+            arguments.function("worker_init_fn", self.init, "a function of the worker's number")
+            arguments.takes("worker_init_fn", self.init, 1, "fn(worker_id)")
+        if self.init is not None and self.threads:
+            raise ValueError(
+                "worker_init_fn is for processes, and with thread_pool=True the workers share the "
+                "program's own dataset and generators. Set those up yourself, and leave it out."
+            )
 
 
 class SampleReader:
     """Makes the batches of any epoch. It holds the workers, but no position."""
 
-    def __init__(self, maker: Maker, deliver: Callable[[Any], Any], workers: Workers) -> None:
-        self._maker, self._deliver, self._workers = maker, deliver, workers
+    def __init__(
+        self, maker: Maker, dataset: Any, deliver: Callable[[Any], Any], workers: Workers
+    ) -> None:
+        self._maker, self._dataset, self._deliver, self._workers = maker, dataset, deliver, workers
         self._pool: Pool | None = None
         self._pid = 0
 
@@ -48,9 +65,9 @@ class SampleReader:
                 yield [self.one(epoch, batch)]
             return
         ahead: deque[Ticket] = deque()
-        batch = first
+        batch, pool = first, None
         try:
-            pool = self._started()
+            pool = self._started(epoch)
             for batch in batches:
                 for later in range(batch, epoch.batches)[len(ahead) : self._workers.prefetch + 1]:
                     ahead.append(pool.submit(Task.of(epoch, later)))
@@ -63,6 +80,9 @@ class SampleReader:
         finally:
             for ticket in ahead:
                 ticket.abandoned = True
+            # Threads see the dataset as it is, and so may stay.
+            if pool is self._pool and not (self._workers.persistent or self._workers.threads):
+                self.close()
 
     def one(self, epoch: Epoch, batch: int) -> Any:
         """Make one batch by itself, on this thread."""
@@ -79,9 +99,9 @@ class SampleReader:
             self._end.detach()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(SampleReader(self._maker, self._deliver, self._workers))
+        return vars(SampleReader(self._maker, self._dataset, self._deliver, self._workers))
 
-    def _started(self) -> Pool:
+    def _started(self, epoch: Epoch) -> Pool:
         if self._pool is not None and self._pid == os.getpid():  # A fork has no workers.
             return self._pool
         workers = self._workers
@@ -91,8 +111,17 @@ class SampleReader:
         else:
             from ndbatch.workers.processes import ProcessPool, can_fork  # loky is slow to import.
 
-            locked = hdf5.ready_for_fork() if can_fork() else None
-            pool = ProcessPool(self._maker.seeded, workers.count, locked, hdf5.reduce)
+            plan, locked = epoch.plan, hdf5.ready_for_fork() if can_fork() else None
+            job = Worker(
+                self._maker,
+                self._dataset,
+                workers.init,
+                workers.count,
+                plan.seed,
+                epoch.number,
+                plan.part,
+            )
+            pool = ProcessPool(job, workers.count, locked, self._reduced)
         # It is ours to close before it has a worker, and counts as started once it has them all.
         self._pid, self._end, self._pool = 0, weakref.finalize(self, pool.close), pool
         try:
@@ -102,6 +131,15 @@ class SampleReader:
             raise
         self._pid = os.getpid()
         return pool
+
+    def _reduced(self, value: Any) -> Any:
+        """Return how a new interpreter gets an object that needs care, or NotImplemented."""
+        if self._workers.persistent and is_tensor(value) and value.is_cpu and value.is_shared():
+            raise TypeError(
+                "it holds a tensor in shared memory, whose later values a new interpreter would "
+                "not see; leave out persistent_workers"
+            )
+        return hdf5.reduce(value)
 
     def _failure(self, error: BaseException, task: Task, batch: int) -> Exception:
         where = f"batch {batch} of epoch {task.epoch}, whose first indices are {task.indices[:8]}"

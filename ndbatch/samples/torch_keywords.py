@@ -13,14 +13,9 @@ _INSTEAD = {
     "multiprocessing_context": (
         "Leave it out: workers are forked where that is safe. For threads, pass thread_pool=True."
     ),
-    "persistent_workers": "Leave it out: workers always last until close().",
     "pin_device_id": "Pass device= instead.",
     "pin_memory_device": "Pass device=, or pin_memory=True, instead.",
     "prefetch_factor": "Pass prefetch=, which counts the batches of all workers together.",
-    "worker_init_fn": (
-        "Workers are seeded from seed=, and dataset.transform(fn, rng=True) gives each sample a "
-        "generator. Do any other setup in the dataset, when it is first read."
-    ),
 }
 
 

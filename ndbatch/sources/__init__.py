@@ -2,7 +2,7 @@
 
 from ndbatch.sources.array_like import inside_array_like
 from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.open import is_scalar, meaning_of, open_source
+from ndbatch.sources.open import is_scalar, meaning_of, open_source, path_of
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.sources.ragged import Ragged
 from ndbatch.sources.view import Gatherer, RowMap, SourceView
@@ -22,4 +22,5 @@ __all__ = [
     "is_scalar",
     "meaning_of",
     "open_source",
+    "path_of",
 ]

@@ -5,16 +5,13 @@ Such an object holds what it reads from, a few attributes deep.
 
 from __future__ import annotations
 
-import gc
-import itertools
 import os
-import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
-import numpy as np
-
+from ndbatch.reachable import held_by, reachable
 from ndbatch.sources import hdf5
 from ndbatch.sources.libraries import package_of
 from ndbatch.sources.protocol import File
@@ -23,43 +20,40 @@ from ndbatch.sources.zarr_folders import watched_folders
 
 # A dataset may hold millions of samples, so the search is bounded.
 _MOST_OBJECTS, _MOST_MEMBERS = 2**12, 2**8
-_PLAIN = (str, bytes, int, float, np.generic, type, types.ModuleType, types.NoneType)
+_HDF5, _ZARR = {"h5py.Dataset", "h5py.Group"}, {"zarr.Array", "zarr.Group"}
+# The search ends at a file, and at those of our objects that watch their own.
+_ENDS = {*_HDF5, *_ZARR, "netCDF4.Dataset", "ndbatch.View", "ndbatch.SourceRows", "ndbatch.Loader"}
 
 
 def files_behind(title: str, value: Any) -> list[File]:
     """Return the HDF5, netCDF and zarr files and the maps that `value` holds."""
     files: list[File] = []
-    waiting, seen, known = [value], {id(value)}, dict[type, frozenset[str]]()
-    for each in itertools.islice(waiting, _MOST_OBJECTS):
-        members: Iterable[Any] = ()
-        kinds = known.get(type(each)) or known.setdefault(type(each), _kinds(type(each)))
-        if isinstance(each, np.ndarray):
+    kinds_of: Callable[[Any], frozenset[str]] = cache(
+        _kinds
+    )  # For this search only, so that it keeps no class alive.
+    for each in reachable(value, lambda each: _members(each, kinds_of(type(each))), _MOST_OBJECTS):
+        kinds = kinds_of(type(each))
+        if "numpy.ndarray" in kinds:
             files += files_mapped_by(title, each)
-        elif kinds & {"h5py.Dataset", "h5py.Group"}:
+        elif kinds & _HDF5:
             files += hdf5.watched_files(title, each)
-        elif kinds & {"zarr.Array", "zarr.Group"}:
+        elif kinds & _ZARR:
             files += watched_folders(title, each)
         elif "netCDF4.MFDataset" in kinds:
             files += [WatchedPath(title, path) for path in each._files if os.path.isfile(path)]
         elif "netCDF4.Dataset" in kinds:
             files += _netcdf_files(title, each)
-        else:
-            members = _members(each, kinds)
-        for member in itertools.islice(members, _MOST_MEMBERS):
-            if not isinstance(member, _PLAIN) and id(member) not in seen:
-                seen.add(id(member))
-                waiting.append(member)
     return list({file.identity: file for file in files}.values())
 
 
-def _kinds(cls: type) -> frozenset[str]:
+def _kinds(cls: Any) -> frozenset[str]:
     return frozenset(f"{package_of(base)}.{base.__name__}" for base in cls.__mro__)
 
 
 def _members(value: Any, kinds: frozenset[str]) -> Iterable[Any]:
     if "ndbatch.ArrayDataset" in kinds:
         return [member for name, member in vars(value).items() if name != "_given"]
-    if kinds & {"ndbatch.View", "ndbatch.SourceRows", "ndbatch.Loader"}:  # These watch their own.
+    if kinds & _ENDS:
         return ()
     if "netCDF4.Variable" in kinds:
         return [value.group()]
@@ -67,11 +61,7 @@ def _members(value: Any, kinds: frozenset[str]) -> Iterable[Any]:
         with suppress(OSError, ValueError):
             return [value.acquire()]
         return ()
-    if type(value) in (list, tuple, dict):
-        return [*itertools.islice(value.values() if type(value) is dict else value, _MOST_MEMBERS)]
-    if isinstance(value, types.FunctionType):  # Its globals lead everywhere.
-        return value.__closure__ or ()
-    return gc.get_referents(value)
+    return held_by(value, _MOST_MEMBERS)
 
 
 def _netcdf_files(title: str, group: Any) -> list[File]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.arrays import unmasked
+from ndbatch.memmaps import whole_of
 from ndbatch.sources import hdf5, labelled, tables, zarr_meanings
 from ndbatch.sources.array_like import is_xarray
 from ndbatch.sources.layouts import batch_axis
@@ -24,8 +26,8 @@ from ndbatch.sources.protocol import Source
 from ndbatch.sources.ragged import Ragged, open_ragged
 from ndbatch.sources.sparse_like import open_dense_or_sparse
 from ndbatch.sources.watched import files_mapped_by, watched
-from ndbatch.sources.zarr_folders import is_zarr_array
-from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group
+from ndbatch.sources.zarr_folders import folder_of, is_zarr_array
+from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group, unwrapped
 
 #: From an input's title, its value and the layout to its source.
 _Opener = Callable[[str, Any, str], Source]
@@ -74,6 +76,22 @@ def meaning_of(title: str, value: Any, source: Source, axis: int, labels: bool =
     if labels and not axis and tables.is_one_array(value):
         return Meaning(columns=Columns.of(value.columns.tolist()))
     return source.meaning
+
+
+def path_of(value: Any) -> str | None:
+    """Return the file or the folder that an input is in, if it says."""
+    path = None
+    if isinstance(value, np.ndarray):
+        path = getattr(whole_of(value), "filename", None)
+    elif hdf5.recognises(value):
+        path = getattr(value, "group", value).file.filename
+    elif is_zarr_array(value) or is_zarr_group(value):
+        path = folder_of(unwrapped(value))
+    elif labelled.is_netcdf4(value):
+        path = value.group().filepath()
+    elif is_xarray(value):
+        path = value.encoding.get("source")
+    return os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
 
 
 def _array(title: str, array: Any, layout: str) -> Source:

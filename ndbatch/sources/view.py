@@ -71,6 +71,8 @@ class SourceView:
     #: Its places among those of a dense source with `groups`, if other views need others.
     crop: Crop | None = None
     meaning: Meaning = field(default_factory=Meaning)
+    #: The files that its rows are joined from, in order, as far as those are known.
+    paths: tuple[str, ...] = ()
 
     @classmethod
     def plain(cls, source: Source, meaning: Meaning | None = None) -> SourceView:

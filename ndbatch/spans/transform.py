@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -40,15 +42,26 @@ class Key(NamedTuple):
         return f"{self.role} {self.name!r}"
 
 
-def takes_rng(transform: Any) -> bool:
-    """Say whether `transform` gets a generator, or raise if it cannot be called either way."""
-    arguments.function("transform", transform, "fn(arrays) or fn(arrays, rng)")
+def rng_passed(transform: Any) -> Literal["by place", "by name"] | None:
+    """Say how `transform` gets a generator, if it does, or raise if it cannot be called.
+
+    It gets one if its second parameter is required or is named `rng`.
+    """
+    form = "fn(arrays) or fn(arrays, rng)"
+    arguments.function("transform", transform, form)
     try:
-        arguments.takes("transform", transform, 2, "")
-    except TypeError:
-        arguments.takes("transform", transform, 1, "fn(arrays) or fn(arrays, rng)")
-        return False
-    return True
+        second = [*inspect.signature(transform).parameters.values()][1]
+    except (IndexError, ValueError):  # Some built-in functions have no signature.
+        arguments.takes("transform", transform, 1, form)
+        return None
+    bound = "rng" in getattr(transform, "keywords", ())  # By `functools.partial`.
+    if second.kind is second.KEYWORD_ONLY and second.name == "rng" and not bound:
+        arguments.takes("transform", partial(transform, rng=None), 1, form)
+        return "by name"
+    wanted = second.default is second.empty or second.name == "rng"
+    by_place = wanted and second.kind < second.VAR_POSITIONAL
+    arguments.takes("transform", transform, 1 + by_place, form)
+    return "by place" if by_place else None
 
 
 class Transformer:
@@ -57,7 +70,7 @@ class Transformer:
     def __init__(
         self, function: Any, fields: list[Field], layout: str, adapter: Adapter, spare_bytes: int
     ) -> None:
-        self._function, self._takes_rng = function, takes_rng(function)
+        self._function, self._rng_passed = function, rng_passed(function)
         self._layout, self._adapter, self._spare_bytes = layout, adapter, spare_bytes
         self._given = {field.name: Key(field.name, field.role, field) for field in fields}
         self.pace = Pace()
@@ -67,10 +80,11 @@ class Transformer:
         given = dict(zip(self._given, arrays))  # noqa: B905, since a keyword doubles zip's cost.
         start = perf_counter()
         try:
-            if self._takes_rng:
+            if self._rng_passed:
                 plan = epoch.plan
                 rng = transform_rng(plan.seed, epoch.number, batch, plan.part)
-                output = self._function(given, rng)
+                by_place = self._rng_passed == "by place"
+                output = self._function(given, rng) if by_place else self._function(given, rng=rng)
             else:
                 output = self._function(given)
         except StopIteration as error:  # It would look like the end of the epoch.

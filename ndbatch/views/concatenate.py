@@ -152,6 +152,7 @@ class _Concat(Stored):
         self._recipes, self._how = recipes, how
         self._inputs = [Derived(_packed(recipe)) for recipe in recipes]
         self.tabular = _tables(recipes)
+        self.paths = tuple(path for recipe in recipes for path in recipe.stored.paths)
         self.transposed = any(recipe.stored.transposed for recipe in recipes)
         self.in_open_file = any(each.in_open_file for each in self._inputs)
         segments = [len(recipe.rows) for recipe in recipes]

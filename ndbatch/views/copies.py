@@ -142,6 +142,7 @@ class Copy(Stored):
     def __init__(self, name: str, folder: CopyFolder, source: Recipe) -> None:
         super().__init__(name, replace(folder.outline, nullable=False))
         self._folder, self._meaning = folder, source.meaning(labels=True)
+        self.paths = source.stored.paths
 
     def _labelled(self) -> Meaning:
         return self._meaning

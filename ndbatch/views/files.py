@@ -37,7 +37,7 @@ class InFiles(Stored):
         super().__init__(f"HDF5 {what} in {where}", self.join.outline, segments, self.join.unpack)
         self._axis %= len(self.outline.shape)
         self._axis *= self.outline.kind == "dense"
-        self.transposed = bool(self._axis)
+        self.transposed, self.paths = bool(self._axis), tuple(file.path for file in files)
 
     @cached_property
     def join(self) -> Join:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import numpy as np
@@ -10,14 +9,13 @@ import scipy.sparse
 
 from ndbatch.lazy import cached_property
 from ndbatch.memmaps import place_in_file, reduce_array
-from ndbatch.sources import Source, hdf5, meaning_of, open_source, tables
+from ndbatch.sources import Source, hdf5, meaning_of, open_source, path_of, tables
 from ndbatch.sources.array_like import is_xarray
 from ndbatch.sources.layouts import layout_for, row_axis
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.sources.watched import files_mapped_by
-from ndbatch.sources.zarr_folders import anchored, folder_of, is_zarr_array
-from ndbatch.sources.zarr_groups import is_zarr_group, unwrapped
+from ndbatch.sources.zarr_folders import anchored, is_zarr_array
 from ndbatch.views.digest import digest_of
 from ndbatch.views.stored import Stored, Wanted, narrowed
 from ndbatch.views.tables import Table
@@ -50,6 +48,7 @@ class _Given(Stored):
         self._value = anchored(value)
         self._axis = axis % len(outline.shape) * (outline.kind == "dense")
         self._unpack, self.transposed = unpack, bool(self._axis)
+        self.paths = (path,) if (path := path_of(value)) else ()
 
     def remade(self, axis: int | None, unpack: bool | None) -> Stored:
         if axis is not None and self._axis:
@@ -103,12 +102,9 @@ class _Object(_Given):
     def origin(self) -> Origin:
         # Two inputs may be cached under one key, so the name has what else is known of this one.
         value, name = self._value, getattr(self._value, "name", None)
-        folder = (
-            folder_of(unwrapped(value)) if is_zarr_array(value) or is_zarr_group(value) else None
-        )
         known = [
             ascii(self.meaning.columns),
-            folder and os.path.abspath(folder),
+            self.paths,
             isinstance(value, np.ndarray) and place_in_file(value),
             name if isinstance(name, str | int) else None,
             repr(value) if isinstance(value, range) else digest_of(self._source, _in_memory(value)),

@@ -117,7 +117,15 @@ def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceVie
     crop = picks if picking and isinstance(stored, DenseSpec) else None
     rows = None if every_row else recipe.rows
     return SourceView(
-        source, spec, pieces, rows, finish, _described(recipe), crop, recipe.meaning()
+        source,
+        spec,
+        pieces,
+        rows,
+        finish,
+        _described(recipe),
+        crop,
+        recipe.meaning(),
+        recipe.stored.paths,
     )
 
 

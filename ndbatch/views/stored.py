@@ -46,6 +46,8 @@ class Stored(ABC):
     tabular = False
     #: Whether it holds an h5py object.
     in_open_file = False
+    #: The files that its rows are joined from, in order, as far as those are known.
+    paths: tuple[str, ...] = ()
 
     def __init__(
         self,

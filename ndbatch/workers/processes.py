@@ -25,6 +25,7 @@ import loky
 import psutil
 
 from ndbatch.workers import pickling, shared_memory, worker_main
+from ndbatch.workers.open_files import unshared_files
 from ndbatch.workers.pools import Died, Pool, Stuck, ThreadPool, Ticket
 
 # A process that is killed is gone within this, unless it waits for a disk that does not answer.
@@ -45,14 +46,14 @@ def can_fork() -> bool:
 
 
 class ProcessPool(Pool):
-    """`size` processes, which run `function` as it was when they started.
+    """`size` processes, which run `job` as it was when they started.
 
     They are forked if `locked` is given: the descriptors whose locks they must not share.
     """
 
     def __init__(
         self,
-        function: Callable[[Any], Any],
+        job: worker_main.Job,
         size: int,
         locked: list[int] | None,
         reducer: pickling.Reducer,
@@ -64,10 +65,11 @@ class ProcessPool(Pool):
         dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
         lasting = threading.current_thread() is threading.main_thread()
         start = worker_main.Start(self._pid, lasting, dtype)
-        self._pickle = None if locked is not None else _pickled(function, reducer)
+        self._pickle = None if locked is not None else _pickled(job, reducer)
         if locked is not None:
             pickling.note_inherited_classes()
-            inherited = worker_main.Inherited(function, locked, _CONNECTIONS)
+            files = unshared_files(locked, job.files())
+            inherited = worker_main.Inherited(job, files, _CONNECTIONS)
             process: Any = multiprocessing.get_context("fork").Process
             self._process = partial(process, target=partial(start, inherited))
             return
@@ -80,11 +82,11 @@ class ProcessPool(Pool):
     def start(self, timeout: float | None) -> None:
         # At exit multiprocessing waits for its children, after it has run these.
         self._at_exit = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=99)
-        for _ in range(self._size):
+        for number in range(self._size):
             with _interrupts_held():
                 self._workers.append(worker := _Worker())
                 try:
-                    worker.start(self._process)
+                    worker.start(self._process, number)
                 except OSError as failure:
                     words = f"Worker {len(self._workers)} cannot start: {failure.strerror}."
                     raise OSError(failure.errno, f"{words} Lower num_workers.") from None
@@ -125,7 +127,7 @@ class _Worker:
 
     process: Any = None
 
-    def start(self, make: Callable[..., Any]) -> None:
+    def start(self, make: Callable[..., Any], number: int) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         _CONNECTIONS.add(self._connection)
         with theirs:
@@ -133,7 +135,7 @@ class _Worker:
             # Out of descriptors, loky would fail with an error that does not say so.
             for spare in [end for _ in range(3) for end in multiprocessing.Pipe()]:
                 spare.close()
-            self.process = make(args=(theirs, self._mailbox.address))
+            self.process = make(args=(number, theirs, self._mailbox.address))
             self.process.start()
 
     def serve(self, job: bytes | None, ready: SimpleQueue[Any], serve: Callable[..., None]) -> None:
@@ -214,9 +216,9 @@ def _interrupts_held() -> Iterator[None]:
             handler(*caught[0])
 
 
-def _pickled(function: Callable[[Any], Any], reducer: pickling.Reducer) -> bytes:
+def _pickled(job: worker_main.Job, reducer: pickling.Reducer) -> bytes:
     try:
-        return pickling.dump_job(function, reducer)
+        return pickling.dump_job(job, reducer)
     except Exception as error:
         raise TypeError(
             f"The dataset or the batchify_fn cannot be sent to a worker process ({error}). "

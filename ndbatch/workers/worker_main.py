@@ -11,25 +11,37 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import psutil
 
-from ndbatch.workers import pickling, shared_memory
+from ndbatch.workers import open_files, pickling, shared_memory
 
 _WATCH_SECONDS = 0.2
 _PR_SET_PDEATHSIG = 1
 
 
+class Job(Protocol):
+    """What a worker runs."""
+
+    def files(self) -> Iterable[os.stat_result]:
+        """In the parent: return the open files that it reads, if any may be open for writing."""
+
+    def start(self, number: int) -> None:
+        """In the worker: get ready."""
+
+    def __call__(self, task: Any) -> Any: ...
+
+
 class Inherited(NamedTuple):
     """What a forked worker has from its parent."""
 
-    function: Callable[[Any], Any]
-    #: Descriptors whose locks must stay the parent's alone.
-    locked: list[int]
+    job: Job
+    #: The files whose positions and locks must stay the parent's alone.
+    files: list[open_files.OpenFile]
     #: The parent's ends of connections.
     connections: Iterable[Any]
 
@@ -44,11 +56,17 @@ class Start:
     torch_dtype: str | None
 
     def __call__(
-        self, inherited: Inherited | None, connection: Any, mailbox: shared_memory.Address | None
+        self,
+        inherited: Inherited | None,
+        number: int,
+        connection: Any,
+        mailbox: shared_memory.Address | None,
     ) -> None:
         self._detach(inherited)
         with suppress(EOFError, OSError):  # The parent has hung up.
-            function = self._adopted(connection.recv_bytes() or (inherited and inherited.function))
+            function = self._adopted(
+                connection.recv_bytes() or (inherited and inherited.job), number
+            )
             connection.send(None)
             while True:
                 connection.send(_run(function, connection.recv_bytes(), mailbox))
@@ -65,20 +83,19 @@ class Start:
         threading.Thread(target=_watch, args=(self.parent, os.getppid()), daemon=True).start()
         for connection in list(inherited.connections) if inherited else ():
             connection.close()
-        for descriptor in inherited.locked if inherited else ():
-            with suppress(OSError), open(f"/proc/self/fd/{descriptor}", "rb") as file:
-                os.dup2(file.fileno(), descriptor)
+        open_files.reopen(inherited.files if inherited else ())
 
-    def _adopted(self, job: Any) -> Any:
-        """Return the function to run, or what went wrong in loading it."""
+    def _adopted(self, job: Any, number: int) -> Any:
+        """Return the function to run, or what went wrong in loading or starting it."""
         try:
             function = pickling.adopt(job)
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(1)  # Its OpenMP threads do not survive a fork.
+                torch.set_default_dtype(getattr(torch, self.torch_dtype or "float32"))
+            gc.freeze()  # A collection would copy every inherited page that holds an object.
+            function.start(number)
         except Exception as error:
-            function = error
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # Its OpenMP threads do not survive a fork.
-            torch.set_default_dtype(getattr(torch, self.torch_dtype or "float32"))
-        gc.freeze()  # A collection would copy every inherited page that holds an object.
+            return error
         return function
 
 

@@ -1,6 +1,7 @@
 """Whole training loops in JAX, on the digits."""
 
 import itertools
+import textwrap
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import scipy.sparse
 from sklearn.datasets import load_digits
 
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter
+from tests.support import python
 
 jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.jax
@@ -99,3 +101,13 @@ def test_batches_are_real_arrays_without_jit_under_a_guard_and_inside_a_trace():
     it = make()
     jax.eval_shape(lambda: it.next().data[0])
     assert it.next().index.tolist() == it.idx[64:128].tolist()
+
+
+def test_a_numpy_batch_enters_jit_whatever_was_built_before():
+    code = """
+        import ndbatch
+        it = ndbatch.NDArrayIter([1, 2], None, 2)
+        import jax
+        print(jax.jit(lambda batch: batch.data[0].sum())(it.next()))
+    """
+    assert python(textwrap.dedent(code)).split() == ["3"]

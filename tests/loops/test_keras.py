@@ -136,3 +136,19 @@ def test_what_keras_cannot_run_exactly_is_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             Dataset(it)[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"weights": np.ones(203)},
+        {"last_batch_handle": "discard"},
+        {"last_batch_handle": "keep", "num_parts": 2},
+    ],
+)
+def test_predict_is_refused_unless_it_gives_every_row_in_order(options):
+    dataset, trained = Dataset(NDArrayIter(X, Y, 32, **options)), model()
+    trained.evaluate(dataset, verbose=0)
+    with pytest.raises(ValueError, match=f"every row once, in order, .* {[*options][-1]}"):
+        trained.predict(dataset, verbose=0)

@@ -140,15 +140,15 @@ def test_auto_is_one_part_without_a_group_unless_a_launcher_says_otherwise(monke
 
 @pytest.mark.parametrize("variable", ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
 @pytest.mark.filterwarnings("error")
-def test_auto_is_one_part_with_one_warning_among_tasks_that_have_no_group(variable, monkeypatch):
+def test_auto_is_refused_among_tasks_that_have_no_group(variable, monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "4")  # As in a batch script, which is one process.
     monkeypatch.setenv(variable, "1")
     assert len(NDArrayIter(np.arange(4), num_parts="auto")) == 4
     monkeypatch.setenv(variable, "4")
     it = NDArrayIter(np.arange(4), num_parts="auto")  # The group may yet be started.
-    with pytest.warns(UserWarning, match=f"{variable} is 4.*num_parts.*part_index"):
-        assert len(it) == 4
-    assert len(list(it)) == len(NDArrayIter(np.arange(4))) == 4
+    with pytest.raises(RuntimeError, match=f"{variable} is 4.*num_parts.*part_index"):
+        len(it)
+    assert len(list(NDArrayIter(np.arange(4)))) == 4
 
 
 def test_auto_notices_a_group_that_starts_after_a_look_at_the_iterator(monkeypatch):

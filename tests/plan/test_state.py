@@ -259,7 +259,7 @@ def test_a_malformed_state_is_refused(key):
 
 
 def test_a_newer_format_and_what_is_no_state_are_refused():
-    refused(loaded(0)[1], {"format": 2}, "format 2.*Upgrade ndbatch")
+    refused(loaded(0)[1], {"format": 3}, "format 3.*Upgrade ndbatch")
     refused(loaded(0)[1], [GOOD], "The state is a list")
 
 

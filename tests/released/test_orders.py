@@ -16,7 +16,8 @@ def test_a_released_state_gives_the_batches_saved_with_it(name, tmp_path):
     record, inputs = RECORDS[key_of(name)], INPUTS[name](tmp_path)
     with NDArrayIter(*inputs, **ARGUMENTS, **record["options"]) as it:
         it.load_state_dict(record["state"])
-        assert it.state_dict() == record["state"]
+        saved = it.state_dict() | {"format": 1}  # Format 2 adds a key for joined files.
+        assert {key: saved[key] for key in record["state"]} == record["state"]
         assert following(it) == record["next"]
 
 

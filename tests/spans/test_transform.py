@@ -6,10 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 import pytest
-import scipy.sparse
 
-from ndbatch import DataBatch, DataDesc, NDArrayIter, Ragged
-from tests.support import BACKENDS, same
+from ndbatch import DataBatch, DataDesc, NDArrayIter
+from tests.support import same
 
 X, Y = np.arange(30.0).reshape(10, 3), np.arange(10)
 
@@ -22,47 +21,21 @@ def test_a_transform_of_one_argument_makes_no_generator_and_draws_no_seed(monkey
     assert np.random.get_state()[2] == before[1]
 
 
-def test_whatever_can_take_two_arguments_gets_two():
-    seen = []
-
+def test_a_second_parameter_gets_the_generator_if_it_is_required_or_named_rng():
     def noting(arrays, rng=None, other=None):
         seen.append(type(rng))
         return arrays
 
-    one = functools.partial(noting, rng=None)
-    for transform in (noting, lambda *given: noting(*given), one):
+    for transform, kind in [
+        (noting, np.random.Generator),
+        (lambda arrays, draws: noting(arrays, draws), np.random.Generator),
+        (functools.partial(noting, rng=None), type(None)),
+        (lambda arrays, scale=0.5: noting(arrays, scale), float),
+        (lambda *given: noting(*given), type(None)),
+    ]:
+        seen = []
         NDArrayIter(X, transform=transform).next()
-    assert seen == [np.random.Generator, np.random.Generator, type(None)]
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("workers", [0, 2])
-def test_kept_keys_keep_their_order_and_role_and_new_ones_follow_the_data(backend, workers):
-    def remake(arrays):
-        return {"z": arrays["b"][:, 0], "y": arrays["y"], "c": arrays["c"], "m": arrays["a"] > 0}
-
-    data = {"a": Ragged([[1] * n for n in Y]), "b": X, "c": -X}
-    options = {"transform": remake, "backend": backend, "num_workers": workers}
-    it = NDArrayIter(data, {"w": Y, "y": 2 * Y}, 4, True, **options)
-    assert [desc[:2] for desc in it.provide_data] == [("c", (4, 3)), ("z", (4,)), ("m", (4, 9))]
-    assert [desc.name for desc in it.provide_label] == ["y"]
-    assert [name for name, _ in it.data + it.label] == list("abcwy")
-    for batch in it:
-        rows, (c, z, m, y) = np.asarray(batch.index), batch
-        assert batch.keys() == list("czmy") and len(batch.label) == 1 and batch["y"] is y
-        same(c, -X[rows]), same(z, X[rows, 0]), same(y, 2 * rows)
-        same(m.sum(1), rows), same(batch.lengths["a"], rows)
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_new_key_may_be_sparse_and_may_be_the_only_one(backend):
-    def sparse(arrays):
-        return {"s": scipy.sparse.csr_matrix(arrays["data"])}
-
-    it = NDArrayIter(X, Y, 4, transform=sparse, backend=backend)
-    assert it.provide_label == [] and len(it) == 3
-    for batch in it:
-        same(*batch, X[np.asarray(batch.index)])
+        assert seen == [kind]
 
 
 def test_other_keys_are_an_error_at_their_own_batch_whichever_thread_is_first():

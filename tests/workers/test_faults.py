@@ -42,7 +42,7 @@ def test_ctrl_c_while_workers_are_forked_ends_them_and_reaches_the_program(run, 
             return child
         os.fork = forking
         os.register_at_fork(after_in_parent=lambda: interrupt("in a hook"))
-        loader = DataLoader(list(range(90)), 10, num_workers=8)
+        loader = DataLoader(list(range(90)), 10, num_workers=8, persistent_workers=True)
         try:
             list(loader)
         except KeyboardInterrupt:
@@ -125,7 +125,8 @@ def test_a_worker_that_is_killed_between_epochs_is_an_error(run, setup):
             if forks and not n and not os.fork():  # It keeps the worker's connection open.
                 os.close(1), os.close(2), time.sleep(5), os._exit(0)
             return n
-        loader = DataLoader(ArrayDataset(range(4)).transform(sample), 1, num_workers=1, timeout=3)
+        dataset = ArrayDataset(range(4)).transform(sample)
+        loader = DataLoader(dataset, 1, num_workers=1, timeout=3, persistent_workers=True)
         list(loader)
         (worker,) = psutil.Process().children()
         worker.kill(), time.sleep(0.2)

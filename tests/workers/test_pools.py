@@ -121,9 +121,9 @@ def test_abandoned_batches_are_not_made_and_a_signal_handler_can_close(run, kind
     assert run(code, kind) == ["0", "False", "0"]
 
 
-def test_workers_are_kept_across_epochs(workers):
+def test_persistent_workers_are_kept_across_epochs(workers):
     dataset = ArrayDataset(range(8)).transform(lambda _: threading.get_native_id())
-    with DataLoader(dataset, 1, **workers) as loader:
+    with DataLoader(dataset, 1, persistent_workers=True, **workers) as loader:
         assert len({int(batch[0]) for batch in loader.repeat(5)}) <= 2
 
 
@@ -175,6 +175,8 @@ def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
         dataset = ArrayDataset(range(5000)).transform(lambda n: np.full(1000, n))
         DataLoader(dataset, 1, **options).next()  # Libraries start what they keep for good.
         before = held()
+        # A new interpreter takes too long to start 200 times.
+        options["persistent_workers"] = sys.argv[1] == "after-jax"
         loader = DataLoader(dataset, 1, True, **options)
         for _ in range(200):
             for batch in loader:

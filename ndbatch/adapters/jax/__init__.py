@@ -13,10 +13,10 @@ from jax.experimental.sparse import BCSR
 from jax.sharding import NamedSharding, Sharding
 
 from ndbatch.adapters.base import NARROWED, Adapter, Form
-from ndbatch.adapters.jax import pytree
 from ndbatch.adapters.jax.shardings import check_split, divides, global_shape, moved
 from ndbatch.arrays import Array, DType, Matrix, Values, is_number, native
 from ndbatch.batch import Block, DataBatch, assemble
+from ndbatch.pytree import register_with_jax
 
 # A compiled identity moves a batch several times as fast as `device_put`. But it is compiled for
 # each shape, and padded batches can have very many.
@@ -266,4 +266,4 @@ def _bcsr(placed: Any, shape: tuple[int, int]) -> BCSR:
     return BCSR(arrays, shape=shape, indices_sorted=True, unique_indices=True)
 
 
-pytree.register()
+register_with_jax()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
-
-import jax
 
 from ndbatch.batch import DataBatch, Schema
 
@@ -24,6 +24,12 @@ def _unflatten(static: tuple[Schema, Any], children: Iterable[Any]) -> DataBatch
     return batch
 
 
-def register() -> None:
-    """Teach JAX to take a batch apart and to put it together."""
-    jax.tree_util.register_pytree_node(DataBatch, _flatten, _unflatten)
+def register_with_jax() -> None:
+    """Teach JAX, if it has been imported, to take any backend's batch apart and put it together."""
+    if trees := getattr(sys.modules.get("jax"), "tree_util", None):
+        _register(trees)
+
+
+@cache
+def _register(trees: Any) -> None:
+    trees.register_pytree_node(DataBatch, _flatten, _unflatten)

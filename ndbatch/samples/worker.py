@@ -1,0 +1,138 @@
+"""A dataset in a worker process: its setup there, and its random numbers."""
+
+from __future__ import annotations
+
+import io
+import os
+import random
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+
+from ndbatch.plan import worker_seeds, worker_start_seed
+from ndbatch.reachable import held_by, reachable
+from ndbatch.samples.maker import Maker, Task
+
+_MOST_OBJECTS = 2**16
+# A longer list is taken for one of samples, which are all alike.
+_MOST_MEMBERS, _FEW_MEMBERS = 2**12, 2**6
+_NUMPYS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+
+
+@dataclass
+class Worker:
+    """What each of `count` processes runs. They were started in `epoch`."""
+
+    maker: Maker
+    #: The user's own dataset and `worker_init_fn`.
+    dataset: Any
+    init: Callable[[int], Any] | None
+    count: int
+    seed: int
+    epoch: int
+    part: int
+
+    def start(self, number: int) -> None:
+        """Set up worker `number`."""
+        if self.init is not None:
+            seed = worker_start_seed(self.seed, self.epoch, self.part, number)
+            _seed_globals(seed, seed, seed)
+            with _known_to_torch(
+                id=number, num_workers=self.count, seed=seed, dataset=self.dataset
+            ):
+                self.init(number)
+        self._generators = [each for each in _held(self.maker) if _is_generator(each)]
+
+    def files(self) -> Iterator[os.stat_result]:
+        """Yield the files that the dataset holds open, and reads at a position of the system's."""
+        for each in _held(self.maker):
+            with suppress(OSError, RuntimeError, ValueError):
+                if isinstance(each, io.FileIO):
+                    yield os.fstat(each.fileno())
+                elif isinstance(each, getattr(sys.modules.get("netCDF4"), "Dataset", ())):
+                    yield os.stat(cast(Any, each).filepath())
+
+    def __call__(self, task: Task) -> Any:
+        """Make a batch. Any worker may get it, so every generator is seeded for the batch."""
+        count = 3 + len(self._generators)
+        seeds = worker_seeds(task.seed, task.epoch, task.positions[0], count)
+        for generator, seed in zip(self._generators, seeds[3:], strict=True):
+            _seed(generator, seed)
+        _seed_globals(*seeds[:3])
+        return self.maker(task)
+
+
+def _held(maker: Maker) -> Iterator[Any]:
+    return reachable((maker.dataset, maker.batchify), _members, _MOST_OBJECTS)
+
+
+def _members(value: Any) -> Iterable[Any]:
+    """The user's code also leads to the globals that it names, and a class to its attributes."""
+    if isinstance(value, type):
+        own = not _is_library(getattr(sys.modules.get(value.__module__), "__file__", None))
+        found = [each for each in vars(value).values() if own or _is_generator(each)]
+        return [*found, *value.__bases__]
+    if isinstance(value, types.FunctionType) and not _is_library(value.__code__.co_filename):
+        return [*held_by(value, _MOST_MEMBERS), *map(value.__globals__.get, _names(value.__code__))]
+    many = type(value) in (list, tuple, dict) and len(value) > _MOST_MEMBERS
+    return [*held_by(value, _FEW_MEMBERS if many else _MOST_MEMBERS), type(value)]
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+@cache
+def _is_library(path: str | None) -> bool:
+    """A class of an interactive session has no file, and nor has one that is built in."""
+    ours = os.path.dirname(os.path.dirname(__file__))
+    folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE or ours, ours)
+    return path is not None and path.startswith((*folders, "<frozen"))
+
+
+def _is_generator(value: Any) -> bool:
+    torchs = getattr(sys.modules.get("torch"), "Generator", ())
+    if torchs and type(value) is torchs:
+        return bool(value.device.type == "cpu")
+    # Not `isinstance`, which asks for `__class__`, and so would wake a lazy proxy.
+    return issubclass(type(value), (*_NUMPYS, random.Random))
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.RandomState):
+        with suppress(TypeError):  # Over any bits but its usual ones, those are seeded instead.
+            generator.seed(divmod(seed, 2**32))
+    elif isinstance(generator, _NUMPYS):
+        bits: Any = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed).state
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
+
+
+def _seed_globals(for_numpy: int, for_python: int, for_torch: int) -> None:
+    np.random.seed(divmod(for_numpy, 2**32))
+    random.seed(for_python)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(for_torch)
+
+
+@contextmanager
+def _known_to_torch(**facts: Any) -> Iterator[None]:
+    """Let `get_worker_info()` answer. Not for longer, or torch would collate into shared memory."""
+    module: Any = sys.modules.get("torch.utils.data._utils.worker") or types.SimpleNamespace()
+    module._worker_info = getattr(module, "WorkerInfo", dict)(**facts)
+    try:
+        yield
+    finally:
+        module._worker_info = None

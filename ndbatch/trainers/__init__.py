@@ -1,0 +1,7 @@
+"""What `ndbatch.torch.DataLoader` does for each kind of trainer. Nothing here imports one."""
+
+from ndbatch.trainers.dealt import DealtEpochs
+from ndbatch.trainers.epochs import Epochs
+from ndbatch.trainers.share import Share
+
+__all__ = ["DealtEpochs", "Epochs", "Share"]
