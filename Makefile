@@ -6,7 +6,7 @@ OLDEST_PYTHON ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 # annbatch, a peer in `make bench`, needs Python 3.12 or later.
 ANNBATCH_PYTHON ?= python3.12
 # What `make beside` compares with: the last release.
-REVISION ?= 5d5261c
+REVISION ?= 763b9bb
 
 DEMO := .venvs/demo
 NEWEST := .venvs/test
@@ -20,7 +20,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench cold warm beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench cold warm trainers beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -57,6 +57,9 @@ cold: $(NEWEST)/bench
 
 warm: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.warm
+
+trainers: $(NEWEST)/bench
+	$(NEWEST)/bin/python -m benchmarks.trainers
 
 beside: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.beside $(REVISION)

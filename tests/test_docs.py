@@ -24,7 +24,7 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code, output in BLOCK.findall(page.read_text()):
-        for framework in ("torch", "jax", "mxnet", "lightning", "keras"):
+        for framework in ("torch", "jax", "mxnet", "lightning", "accelerate", "keras"):
             if re.search(rf"import {framework}|backend=\"{framework}\"", code):
                 pytest.importorskip(framework, exc_type=ImportError)
         exec(compile(code, page.name, "exec"), names)

@@ -37,7 +37,7 @@ def hugging_face(at: Setting) -> Race:
     return Race("a Hugging Face dataset", len(y), build, others, threads=False)
 
 
-def jpeg(work: str, threads: bool, at: Setting) -> Race:
+def jpeg(work: str, threads: bool, at: Setting, persistent: bool = True) -> Race:
     import torch
     from PIL import Image
 
@@ -48,7 +48,7 @@ def jpeg(work: str, threads: bool, at: Setting) -> Race:
 
     def usual() -> Runner:
         samples = Indexed(len(y), lambda number: (decoded(files[number]), y[number]))
-        options = {"num_workers": 2, "persistent_workers": True}
+        options = {"num_workers": 2, "persistent_workers": persistent}
         loader = torch.utils.data.DataLoader(samples, size, True, **options)
         run = whole(lambda: loader)  # Whole, or its workers would run on into our turn.
         run()
@@ -60,5 +60,5 @@ def jpeg(work: str, threads: bool, at: Setting) -> Race:
     dataset = ArrayDataset(files, y).transform_first(decoded)
     options = {"num_workers": 2, "thread_pool": threads, "backend": "torch"}
     others = [Peer(peers.TORCH, usual, 1), peers.grain(Indexed(len(y), batch), size, threads=2)]
-    build = partial(DataLoader, dataset, size, True, **options)
+    build = partial(DataLoader, dataset, size, True, persistent_workers=persistent, **options)
     return Race(work, len(y), build, others, threads=False, waits=True)

@@ -1,4 +1,4 @@
-"""The distributed examples, run for real: whole, and killed and started again."""
+"""The examples that save checkpoints, run for real: whole, and killed and started again."""
 
 import json
 import textwrap
@@ -11,12 +11,12 @@ from tests.loops.jobs import finished, free_port, job, torchrun
 from tests.support import ROOT, needs, same
 
 TWO_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
-# Runs an example, which stops for good after its eighth step, so that the kill lands mid-epoch.
+# Runs an example, which stops for good in its second epoch, so that the kill lands mid-epoch.
 STALLING = """
 import builtins, runpy, sys, time
 def stalling(*line, say=print, **how):
     say(*line, **how)
-    if line == ("epoch 1, row 128",):
+    if str(line[0]).startswith(("epoch 1, row 128", "epoch 1, batch 4")):
         time.sleep(999)
 builtins.print = stalling
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
@@ -64,6 +64,21 @@ def test_two_processes_count_each_row_once_and_survive_sigkill(commands, weights
         assert "epoch 1, row 128\n" in iter(started[0].stdout.readline, "")
     assert finished(commands(broken), broken, **TWO_DEVICES) == lines[8:]
     same(weights(broken), weights(whole))
+
+
+@needs("lightning")
+def test_the_lightning_example_survives_sigkill(tmp_path):
+    import torch
+
+    script = ROOT / "examples/lightning_hdf5.py"
+    lines = finished([[script, "whole"]], tmp_path)
+    assert len(lines) == 3 * 12 + 1 and float(lines[-1].split()[1]) > 0.8
+    (tmp_path / "stalling.py").write_text(STALLING)
+    with job([["stalling.py", script, "broken"]], tmp_path) as started:
+        assert f"{lines[16]}\n" in iter(started[0].stdout.readline, "")
+    assert finished([[script, "broken"]], tmp_path) == lines[16:]
+    whole, broken = (torch.load(tmp_path / name / "latest.ckpt") for name in ("whole", "broken"))
+    same(broken["state_dict"]["layer.weight"], whole["state_dict"]["layer.weight"])
 
 
 @needs("jax")

@@ -102,6 +102,14 @@ def test_each_loader_has_its_own_position_which_a_pickle_keeps():
     assert list(map(true_rows, second)) == list(map(true_rows, plain(6)))[1:]
 
 
+def test_a_plain_iterators_state_loads_as_lightning_saved_it_before_there_was_this_loader():
+    (it := in_memory(6, seed=0, backend="torch")).set_epoch(2), it.next()
+    (loader := DataLoader(in_memory(6))).load_state_dict(it.state_dict())
+    loop = iter(loader)
+    loader.sampler.set_epoch(2)
+    assert list(map(true_rows, loop)) == list(map(true_rows, it))
+
+
 def test_set_epoch_never_goes_back():
     loader, orders = DataLoader(in_memory(len(X))), set()
     for epoch in (0, 0, 5, 1, 5, 6, 7):

@@ -28,7 +28,8 @@ def test_worker_init_fn_sets_up_each_worker_in_each_epoch(run, kind):
         dataset = ArrayDataset(range(8)).transform(lambda _: os.environ["NUMBER"])
         loader = DataLoader(dataset, 2, worker_init_fn=init, **options)
         first, second = ({name for batch in loader for name in batch} for _ in range(2))
-        print(first & second, *(len({n[0] for n in s} & {*"01"}) == len(s) for s in (first, second)))
+        print(first & second)
+        print(*(len({name[0] for name in each} & {*"01"}) == len(each) for each in (first, second)))
     """
     assert run(code, kind) == ["set()", "True", "True"]
 
