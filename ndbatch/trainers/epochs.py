@@ -66,7 +66,9 @@ class Epochs:
         forward = epoch > self._named and not self._rolled_back
         if forward and (self._it is not None or self._loaded is not None):
             current = stream_of(it := self._opened()).current
-            it.set_epoch(max(epoch, current.epoch.number % _CYCLE + bool(current.taken)))
+            # After `max_steps`, Lightning gives the rest of an epoch the next number.
+            if not (self._looped and current.taken and not current.begun):
+                it.set_epoch(max(epoch, current.epoch.number % _CYCLE + bool(current.taken)))
         self._named = epoch if self._rolled_back else max(epoch, self._named)
 
     def state_dict(self) -> dict[str, Any]:

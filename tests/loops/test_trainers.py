@@ -16,7 +16,7 @@ lightning = pytest.importorskip("lightning")
 import torch  # noqa: E402
 
 from ndbatch.torch import DataLoader  # noqa: E402
-from tests.loops.trainers import Lightning, X, in_memory, of_samples, true_rows  # noqa: E402
+from tests.loops.trainers import Lightning, X, in_memory, joined, of_samples, true_rows  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -80,6 +80,16 @@ def test_an_epoch_that_max_steps_has_cut_short_is_followed_by_whole_ones(tmp_pat
     fitted(plain(6), max_steps=2, **saving(tmp_path))
     later = [step for step in steps_of(plain(2)) if step[0]]
     assert fitted(plain(2), tmp_path / "end-step=2.ckpt").steps == later
+
+
+def test_more_steps_go_on_from_where_max_steps_stopped(tmp_path):
+    (trainer := (door := Lightning()).trainer(max_steps=2)).fit(door.Model(), DataLoader(plain(6)))
+    trainer.save_checkpoint(path := tmp_path / "stopped.ckpt")
+    resumed = [rows for _, rows in fitted(plain(6), path, max_steps=8).steps]
+    assert resumed[:2] == [rows for _, rows in steps_of(plain(6))[2:4]]
+    assert sorted(joined(resumed[2:])) == list(range(len(X)))
+    with pytest.raises(ValueError, match=r"would skip rows\. Keep batch_size"):
+        fitted(plain(2), path, max_steps=8)
 
 
 def test_batches_are_moved_and_cast():
