@@ -20,7 +20,7 @@ from ndbatch.stream import Batches, Cursor, Stream
 
 B = TypeVar("B")
 _Self = TypeVar("_Self", bound="Loader[Any]")
-_LIGHTNING = ("lightning", "pytorch_lightning")
+LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 class Loader(ABC, Generic[B]):
@@ -70,7 +70,7 @@ class Loader(ABC, Generic[B]):
     @property
     def batch_sampler(self) -> Any:
         """`None`. Every loop of Lightning's reads it, so once that is imported it is an error."""
-        if not sys.modules.keys().isdisjoint(_LIGHTNING):
+        if not sys.modules.keys().isdisjoint(LIGHTNING):
             raise TypeError(
                 f"Lightning neither divides nor resumes this {type(self).__name__} exactly. "
                 "Give it ndbatch.torch.DataLoader(it) instead."

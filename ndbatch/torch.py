@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ndbatch import arguments
 from ndbatch.loader import Loader
-from ndbatch.trainers import DealtEpochs, Epochs, Share
+from ndbatch.trainers import DealtEpochs, Epochs, Share, recover_state
 
 try:
     from torch.utils import data
@@ -102,6 +102,8 @@ class _Rows(data.Dataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Tell both kinds of loop, since either may follow."""
+        if self.epochs.unstarted:
+            recover_state(self, self.epochs.check)
         self.dealt.set_epoch(epoch)
         self.epochs.set_epoch(epoch)
 
@@ -132,7 +134,7 @@ class _Shuffled(data.Sampler[int]):
         return self.data_source.dealt.positions()
 
     def set_epoch(self, epoch: int) -> None:
-        """Start the trainer's `epoch`. It never goes back to an order that has been used."""
+        """Start the trainer's `epoch`."""
         self.data_source.set_epoch(epoch)
 
 

@@ -24,7 +24,12 @@ from ndbatch.samples.maker import Maker, Task
 _MOST_OBJECTS = 2**16
 # A longer list is taken for one of samples, which are all alike.
 _MOST_MEMBERS, _FEW_MEMBERS = 2**12, 2**6
-_NUMPYS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_NUMPYS = (
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    np.random.SeedSequence,
+)
 
 
 @dataclass
@@ -49,7 +54,7 @@ class Worker:
                 id=number, num_workers=self.count, seed=seed, dataset=self.dataset
             ):
                 self.init(number)
-        self._generators = [each for each in _held(self.maker) if _is_generator(each)]
+        self._generators, self._first = self._found(), True
 
     def files(self) -> Iterator[os.stat_result]:
         """Yield the files that the dataset holds open, and reads at a position of the system's."""
@@ -61,7 +66,19 @@ class Worker:
                     yield os.stat(cast(Any, each).filepath())
 
     def __call__(self, task: Task) -> Any:
-        """Make a batch. Any worker may get it, so every generator is seeded for the batch."""
+        """Make a batch. The first is made again if the dataset has made a generator for it."""
+        batch = self._seeded(task)
+        if self._first:
+            self._first, before, self._generators = False, self._generators, self._found()
+            if not set(map(id, self._generators)) <= set(map(id, before)):
+                return self._seeded(task)
+        return batch
+
+    def _found(self) -> list[Any]:
+        return [each for each in _held(self.maker) if _is_generator(each)]
+
+    def _seeded(self, task: Task) -> Any:
+        """Any worker may get a batch, so every generator is seeded for it."""
         count = 3 + len(self._generators)
         seeds = worker_seeds(task.seed, task.epoch, task.positions[0], count)
         for generator, seed in zip(self._generators, seeds[3:], strict=True):
@@ -113,7 +130,7 @@ def _seed(generator: Any, seed: int) -> None:
             generator.seed(divmod(seed, 2**32))
     elif isinstance(generator, _NUMPYS):
         bits: Any = getattr(generator, "bit_generator", generator)
-        bits.state = type(bits)(seed).state
+        bits.__init__(seed)  # To set its state would leave the seeds that it spawns.
     elif isinstance(generator, random.Random):
         generator.seed(seed)
     else:

@@ -2,6 +2,7 @@
 
 from ndbatch.trainers.dealt import DealtEpochs
 from ndbatch.trainers.epochs import Epochs
+from ndbatch.trainers.lightning import recover_state
 from ndbatch.trainers.share import Share
 
-__all__ = ["DealtEpochs", "Epochs", "Share"]
+__all__ = ["DealtEpochs", "Epochs", "Share", "recover_state"]

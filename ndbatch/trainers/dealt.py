@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ndbatch import arguments
 from ndbatch.loader import Loader, stream_of
 from ndbatch.plan import Plan
-from ndbatch.trainers.share import Share
+from ndbatch.trainers.share import CYCLE, Share
 
 # accelerate fetches one batch ahead, so `next(iter(loader))` takes this many.
 _LOOKED_AT = 2
@@ -42,6 +42,10 @@ class DealtEpochs:
         self._loop: Iterator[Any] | None = None
         # The trainer's number for the epoch: now, and when the last loop started.
         self._named = self._last_named = 0
+        # How often it was named before each. accelerate does so for every loop, and a user's own
+        # `set_epoch` adds to that.
+        self._namings = self._last_namings = 0
+        self._undone = False
 
     @property
     def used(self) -> bool:
@@ -54,6 +58,7 @@ class DealtEpochs:
     def set_epoch(self, epoch: int) -> None:
         """Note the trainer's number for the epoch that comes next."""
         self._named = arguments.integer("epoch", epoch, 0)
+        self._namings += 1
 
     def positions(self) -> Iterator[int]:
         """Return the positions of a new epoch. To drop them early ends the reading ahead."""
@@ -96,12 +101,15 @@ class DealtEpochs:
             self._it, self._deal = share.under(_planned(share.whole, deal)), deal
         step = position // self._share.whole.batch_size if skipped is None else skipped
         number = self._named
-        if before is not None and step:  # The rest of an epoch, in the order that it has had.
-            number = before.epoch.number if number == self._last_named else number
-        elif before is not None:
-            looked = before.taken <= _LOOKED_AT and not before.finished
-            number = max(number, before.epoch.number + (not looked))
-        self._last_named = self._named
+        if before is None or number != self._last_named:
+            self._undone = False
+        elif step:  # The rest of an epoch, in the order that it has had.
+            number = before.epoch.number
+        elif not before.finished and self._namings <= self._last_namings:
+            # accelerate does not count a loop that was left early.
+            undo = before.taken <= _LOOKED_AT and (deal.parts > 1 or not self._undone)
+            number, self._undone = before.epoch.number + CYCLE * (not undo), True
+        self._last_named, self._last_namings, self._namings = self._named, self._namings, 0
         self._it.set_epoch(number)
         stream_of(self._it).skip_to(step)
         return iter(self._it)
@@ -126,6 +134,12 @@ def _asked_by_accelerate(dataset: object) -> tuple[_Deal, int | None]:
     loader = state and state.GradientState().active_dataloader
     if loader is None or loader.dataset is not dataset:
         return _Deal(), None
+    if hasattr(loader, "slice_fn") or getattr(loader, "use_stateful_dataloader", False):
+        raise ValueError(
+            "accelerate's dispatch_batches and use_stateful_dataloader cannot be exact with this "
+            "loader. Leave them off: each rank reads its own rows, and resumes with "
+            "set_epoch(epoch) and accelerator.skip_first_batches()."
+        )
     sampler, skipped = loader.batch_sampler, 0
     while hasattr(sampler, "skip_batches"):
         sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches

@@ -11,6 +11,14 @@ from ndbatch.loader import Loader, arguments_of, replanned
 from ndbatch.parts import found_parts
 from ndbatch.plan import Plan
 
+#: A loader that is read again within one of the trainer's epochs goes on by this many orders. Then
+#: those of its next epochs are still free, and a resume can find them from their numbers alone.
+CYCLE = 2**32
+_UNDIVIDED = (
+    "pass Lightning or Fabric use_distributed_sampler=False, or do not let accelerate prepare the "
+    "loader"
+)
+
 
 @dataclass(frozen=True)
 class Share:
@@ -37,12 +45,17 @@ class Share:
                 f"A trainer counts the batches once, but {plan.tail_argument}='roll_over' makes "
                 "some epochs longer. Use 'keep' or 'discard'."
             )
+        if self.asked and self.asked[0] > 1 and plan.sampled is not None:
+            raise ValueError(
+                f"The trainer would divide your own {plan.sampled.argument}, whose order may "
+                "differ between ranks. Use shuffle= or weights= instead. If it divides the rows "
+                f"itself, {_UNDIVIDED}."
+            )
         if self.asked and isinstance(given, tuple) and given != self.asked:
             raise ValueError(
                 f"The trainer takes this process for part {self.asked[1]} of {self.asked[0]}, but "
                 f"the iterator has num_parts={given[0]} and part_index={given[1]}. Leave those "
-                "out. If each rank has rows of its own, pass Lightning or Fabric "
-                "use_distributed_sampler=False, or do not let accelerate prepare the loader."
+                f"out. If each rank has rows of its own, {_UNDIVIDED}."
             )
 
     @property

@@ -16,7 +16,15 @@ lightning = pytest.importorskip("lightning")
 import torch  # noqa: E402
 
 from ndbatch.torch import DataLoader  # noqa: E402
-from tests.loops.trainers import Lightning, X, in_memory, joined, of_samples, true_rows  # noqa: E402
+from tests.loops.trainers import (  # noqa: E402
+    Lightning,
+    X,
+    in_memory,
+    joined,
+    of_samples,
+    require_each_row_once,
+    true_rows,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -78,8 +86,29 @@ def test_another_batch_size_is_exact_from_an_epochs_end_and_refused_mid_epoch(si
 
 def test_an_epoch_that_max_steps_has_cut_short_is_followed_by_whole_ones(tmp_path):
     fitted(plain(6), max_steps=2, **saving(tmp_path))
+    path = tmp_path / "end-step=2.ckpt"
+    assert fitted(plain(6), path).steps == steps_of(plain(6))[4:]
+    with pytest.raises(ValueError, match=r"would skip rows\. Keep batch_size"):
+        fitted(plain(2), path)
+
+
+def test_an_epoch_that_a_limit_has_ended_may_be_followed_by_another_size(tmp_path):
+    fitted(plain(6), limit_train_batches=2, **saving(tmp_path))
     later = [step for step in steps_of(plain(2)) if step[0]]
     assert fitted(plain(2), tmp_path / "end-step=2.ckpt").steps == later
+
+
+def test_one_loader_for_two_loops_at_once_is_refused():
+    door, loader = Lightning(), DataLoader(in_memory(4))
+    door.trainer().fit(model := door.Model(), loader, loader)
+    require_each_row_once([model.steps])
+    with pytest.raises(RuntimeError, match="DataLoader of its own"):
+        door.trainer(val_check_interval=2).fit(door.Model(), loader, loader)
+
+
+def test_first_batches_that_are_taken_again_and_again_differ():
+    loader = DataLoader(in_memory(8))
+    assert len({tuple(true_rows(next(iter(loader)))) for _ in range(6)}) == 5  # One is a look.
 
 
 def test_more_steps_go_on_from_where_max_steps_stopped(tmp_path):
@@ -118,6 +147,14 @@ def test_a_plain_iterators_state_loads_as_lightning_saved_it_before_there_was_th
     loop = iter(loader)
     loader.sampler.set_epoch(2)
     assert list(map(true_rows, loop)) == list(map(true_rows, it))
+
+
+@pytest.mark.parametrize("change", [{"trainer_epoch": 3}, {"epoch": None}, {"position": 99}])
+def test_a_malformed_state_is_refused_and_changes_nothing(change):
+    state = (loader := DataLoader(in_memory(6))).state_dict()
+    with pytest.raises(ValueError, match="Pass what state_dict"):
+        loader.load_state_dict(state | {"epoch": 4} | change)
+    assert loader.state_dict() == state
 
 
 def test_set_epoch_never_goes_back():

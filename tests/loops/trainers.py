@@ -12,10 +12,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import torch
 
 import ndbatch
-from ndbatch.torch import DataLoader
+
+torch = pytest.importorskip("torch")
+
+from ndbatch.torch import DataLoader  # noqa: E402
 
 ROWS, EPOCHS = 21, 3
 X = np.arange(ROWS, dtype="f4")[:, None]
@@ -107,7 +109,7 @@ class Lightning:
         usual = {**PLACES, "max_epochs": EPOCHS, **dict.fromkeys(quiet, False)}
         return self.library.Trainer(**usual | options)
 
-    def fit(self, it, folder, resume):
+    def fit(self, it, folder, resume, kind=None):
         class Saving(self.library.pytorch.callbacks.ModelCheckpoint):
             def on_train_batch_end(self, trainer, *rest):
                 if trainer.global_step == middle(trainer.train_dataloader):
@@ -116,7 +118,9 @@ class Lightning:
         saving = Saving(folder, "middle", every_n_train_steps=1)
         trainer = self.trainer(callbacks=[saving], enable_checkpointing=True)
         path, validation = folder / "middle.ckpt" if resume else None, in_memory(4, False)
-        trainer.fit(model := self.Model(), DataLoader(it), DataLoader(validation), ckpt_path=path)
+        trainer.fit(
+            model := (kind or self.Model)(), DataLoader(it), DataLoader(validation), ckpt_path=path
+        )
         return model.steps
 
     def predict(self, it):
@@ -155,6 +159,31 @@ class Lightning:
         assert len(set(unbroken)) == 9
         for name, done in {"epoch=0": 3, "step=3": 3, "step=4": 4, "step=5": 5}.items():
             assert orders(path=f"cycled/{name}.ckpt") == unbroken[done:], name
+
+    def check_a_look_on_one_rank_and_a_schedule_leave_epochs_and_resumes_exact(self):
+        class Curious(self.Model):
+            def on_train_start(self):
+                RANK or next(iter(self.trainer.train_dataloader))
+
+            on_train_epoch_start = on_train_start
+
+            def configure_optimizers(self):
+                assert self.trainer.estimated_stepping_batches
+                return sgd(self)
+
+        steps = self.fit(in_memory(4), Path("curious"), False, Curious)
+        require_each_row_once(of_all_ranks(steps))
+        assert (
+            self.fit(in_memory(4), Path("curious"), True, Curious) == steps[len(steps) // 3 + 1 :]
+        )
+
+    def check_a_hand_written_loop_is_exact_after_one_rank_has_read_more(self):
+        loader, steps = DataLoader(in_memory(4, seed=0, num_parts="auto")), []
+        for epoch in range(EPOCHS):
+            RANK or list(loader)
+            loader.sampler.set_epoch(epoch)
+            steps += [(epoch, true_rows(batch)) for batch in loader]
+        require_each_row_once(of_all_ranks(steps))
 
     def check_overfitting_has_the_same_rows_in_each_epoch(self):
         self.trainer(overfit_batches=1).fit(model := self.Model(), DataLoader(in_memory(4)))
@@ -249,6 +278,26 @@ class Accelerate:
             loader = Accelerate(**options).accelerator.prepare(DataLoader(in_memory(4)))
             steps = [(epoch, true_rows(batch)) for epoch in range(EPOCHS) for batch in loader]
             require_each_row_once(of_all_ranks(steps))
+
+    def check_named_epochs_keep_their_orders_whatever_else_is_read(self):
+        expected = self.fit(in_memory(2), None, False)
+        for extra in (1, 3, None):
+            loader, steps = self.accelerator.prepare(DataLoader(in_memory(2))), []
+            for epoch in range(EPOCHS):
+                RANK or list(itertools.islice(loader, extra))
+                loader.set_epoch(epoch)
+                steps += [(epoch, true_rows(batch)) for batch in loader]
+            assert steps == expected, extra
+
+    def check_loops_that_are_left_early_get_new_orders(self):
+        loader = self.accelerator.prepare(DataLoader(in_memory(2)))
+        assert len({tuple(joined(map(true_rows, itertools.islice(loader, 3)))) for _ in "abc"}) == 3
+
+    def check_dispatching_is_refused(self):
+        if WORLD == 1:
+            loader = Accelerate(dispatch_batches=True).accelerator.prepare(DataLoader(in_memory(4)))
+            with pytest.raises(ValueError, match="Leave them off"):
+                list(loader)
 
     def check_discard_has_no_filler(self):
         loader = self.accelerator.prepare(DataLoader(in_memory(4, last_batch_handle="discard")))

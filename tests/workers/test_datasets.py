@@ -95,6 +95,22 @@ def test_generators_that_a_dataset_holds_never_repeat_and_follow_the_seed(run, k
     assert run(code, kind) == ["128"]
 
 
+def test_nor_do_generators_that_it_spawns_or_makes_when_first_read(run):
+    code = """
+        class Late:
+            seeds, own = np.random.SeedSequence(0), None
+            def __len__(self):
+                return 16
+            def __getitem__(self, _):
+                self.own = self.own or np.random.default_rng(0)
+                parents = self.seeds, self.own.bit_generator._seed_seq
+                spawned = [np.random.default_rng(each.spawn(1)[0]) for each in parents]
+                return [each.random() for each in (self.own, *spawned)]
+        print(len(set(np.ravel([*DataLoader(Late(), 2, **options).repeat(2)]))))
+    """
+    assert run(code, "fork") == ["96"]
+
+
 @pytest.mark.parametrize("mode", ["rb", "r+b"])
 def test_forked_workers_share_no_file_position_but_do_share_a_log(run, mode):
     code = f"""
