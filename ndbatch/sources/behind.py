@@ -28,9 +28,8 @@ _ENDS = {*_HDF5, *_ZARR, "netCDF4.Dataset", "ndbatch.View", "ndbatch.SourceRows"
 def files_behind(title: str, value: Any) -> list[File]:
     """Return the HDF5, netCDF and zarr files and the maps that `value` holds."""
     files: list[File] = []
-    kinds_of: Callable[[Any], frozenset[str]] = cache(
-        _kinds
-    )  # For this search only, so that it keeps no class alive.
+    # The cache is for this search only, so that it keeps no class alive.
+    kinds_of: Callable[[Any], frozenset[str]] = cache(_kinds)
     for each in reachable(value, lambda each: _members(each, kinds_of(type(each))), _MOST_OBJECTS):
         kinds = kinds_of(type(each))
         if "numpy.ndarray" in kinds:

@@ -84,9 +84,8 @@ class Folder:
             # zarr writes the same metadata again for new attributes, and to make the array anew.
             if metadata == self._metadata and self._item.read_only:
                 kept = kept and self._chunk is not None and not self._is_newer(self._chunk)
-            if not kept or not _continues(
-                self._metadata, metadata, getattr(self._item, "shape", ())
-            ):
+            shape = getattr(self._item, "shape", ())
+            if not (kept and _continues(self._metadata, metadata, shape)):
                 raise self._changed("has been replaced or has shrunk")
             self._stamp, self._metadata = stamp, metadata
         if self._chunk and not os.path.exists(os.path.join(self._path, self._chunk)):

@@ -30,8 +30,10 @@ class Epochs:
         #: The loops that have been made and not started. Lightning makes its first before it names
         #: the epoch.
         self.unstarted = 0
-        # Whether a loop was made since any load and before it, and whether it awaits a name.
-        self._looped = self._rolled_back = self._resuming = False
+        # Whether a loop was made since the last load, and whether one was made before it.
+        self._looped = self._rolled_back = False
+        # Whether no epoch has been named since that load.
+        self._resuming = False
         # Whether a look at the first batch has been undone in this named epoch.
         self._undone = False
         # The loader that a trainer has made in place of this one.
