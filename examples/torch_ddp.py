@@ -61,6 +61,7 @@ def main():
     right, seen = evaluate(model, x[-65:], y[-65:])
     if dist.get_rank() == 0:
         print(f"{right} of {seen} right")
+    dist.barrier()  # gloo can abort if a process exits while it still holds a tensor.
     dist.destroy_process_group()
 
 

@@ -94,7 +94,7 @@ if TYPE_CHECKING:
 
     assert_type(Typed().filter(lambda _, y: y)[0], Sample)
     assert_type(next(iter(Typed().transform(lambda x, _: len(x)))), int)
-    DataLoader(x, 2, persistent_workers=True)  # type: ignore[arg-type]
+    DataLoader(x, 2, prefetch_factor=2)  # type: ignore[arg-type]
 """
 
 

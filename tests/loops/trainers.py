@@ -373,4 +373,5 @@ if __name__ == "__main__":
     for each in sys.argv[1:]:
         run(each)
     if WORLD > 1:
-        torch.distributed.destroy_process_group()
+        torch.distributed.barrier()
+        os._exit(0)  # gloo's threads sometimes abort a process while Python shuts down.

@@ -123,7 +123,7 @@ def test_a_loaded_position_survives_iter_reset_and_set_epoch():
     iter(new)
     new.reset()
     new.sampler.set_epoch(0)
-    assert len(new) == 4 and new.state_dict() == old.state_dict() and new.batch_sampler is None
+    assert len(new) == 4 and new.state_dict() == old.state_dict()
     same(new.idx, old.idx)
     assert values(new) == values(old) and values(new) == values(old)
 

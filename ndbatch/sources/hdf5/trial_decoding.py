@@ -80,6 +80,8 @@ class TrialDecoder:
 
     def _try(self, chunk: Any, mask: int, checks: list[_Check]) -> None:
         require(self._usable, "its filters cannot be tried")
+        if mask:  # libhdf5 keeps the old mask of a chunk that is written again at the same size.
+            self.close()
         if self._file is None:
             self._file = h5py.File(
                 f"trial {next(_NAMES)}", "w", driver="core", backing_store=False, rdcc_nbytes=0
