@@ -137,7 +137,9 @@ class Epochs:
         self._go_back(state["epoch"])
 
     def _waiting(self) -> Mapping[str, Any] | None:
-        return self._loaded if self._it is None or self._only_looked() else None
+        if self._loaded is None or self._it is None:
+            return self._loaded
+        return self._loaded if self._only_looked() else None
 
     def _only_looked(self) -> bool:
         """Say whether the epoch has had no more than a `next(iter(loader))`."""
@@ -171,9 +173,8 @@ class Epochs:
         it.load_state_dict(state)
 
     def _opened(self) -> Loader[Any]:
-        plan = None if self._it is None else stream_of(self._it).current.epoch.plan
         # Under num_parts="auto", a group may have been started since.
-        if self._it is None or plan is None or (plan.parts, plan.part) != self.share.parts:
+        if self._it is None or _parts_of(self._it) != self.share.parts:
             it, self._length = self.share.opened(), None
             if self._loaded is not None:
                 self._load(it, self._loaded)
@@ -181,6 +182,11 @@ class Epochs:
                 it.set_epoch(self._order)
             self._it = it
         return self._it
+
+
+def _parts_of(it: Loader[Any]) -> tuple[int, int]:
+    plan = stream_of(it).current.epoch.plan
+    return plan.parts, plan.part
 
 
 def _is_sound(state: Any) -> bool:

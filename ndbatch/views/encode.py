@@ -82,9 +82,8 @@ class _Coding(Step):
         if self.name_of is not None and -1 not in self.name_of:
             present &= block.values != -1
         values = block.values[present]
-        if (
-            values.dtype.kind in "OT" and self.name_of is None
-        ):  # They may be of types that cannot be sorted together.
+        # Objects may be of types that cannot be sorted together.
+        if values.dtype.kind in "OT" and self.name_of is None:
             found = self.codes(block.title, values.tolist())
         else:
             distinct, places = np.unique(values, return_inverse=True)

@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from ndbatch.descriptors import open_descriptors
+
 
 class OpenFile(NamedTuple):
     """A descriptor of the parent's, and how it is to be opened again."""
@@ -31,7 +33,7 @@ def unshared_files(locked: Iterable[int], held: Iterable[os.stat_result]) -> lis
 
     files, locked = [], set(locked)
     identities = {(each.st_dev, each.st_ino) for each in held}
-    for descriptor in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self") else ()):
+    for descriptor in open_descriptors():
         with suppress(OSError):
             now, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
             flags = os.O_RDONLY if descriptor in locked else flags
