@@ -16,11 +16,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import h5py
+from ndbatch.spans.buffer import Buffer
 
 from benchmarks import data
 from benchmarks.race import clocked
 from ndbatch import NDArrayIter
-from ndbatch.spans.buffer import Buffer
 from ndbatch.workers import usable_cores
 
 # The default buffer, which leaves room for many threads' scratch memory, holds each file whole.

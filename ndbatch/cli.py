@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ndbatch.ndarray_iter import NDArrayIter, reports_of
+from ndbatch.ndarray_iter import NDArrayIter, readings_of
 from ndbatch.sources import SourceView, hdf5
 from ndbatch.text import printable
 from ndbatch.views import view
@@ -75,12 +75,12 @@ def _entry_lines(file: Any, entry: hdf5.Entry, options: argparse.Namespace) -> I
             with _iterator(
                 entry.key, SourceView.plain(hdf5.stand_in(f"data {entry.key!r}", item)), options
             ) as it:
-                (report,) = reports_of(it)
+                (reading,) = readings_of(it)
         yield from hdf5.meaning_of(entry.key, item, 0).lines()
         delivered = view(item)
         if hasattr(item, "keys") or (delivered.shape, delivered.dtype) != (item.shape, item.dtype):
             yield f"as one input: {delivered.shape} {delivered.dtype}"
-        yield f"exact shuffle: {report.reading}"
+        yield f"exact shuffle: {reading}"
         yield from (f"warning: {warning.message}" for warning in advice)
         if options.time:
             with warnings.catch_warnings():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Sized
 from dataclasses import replace
@@ -16,16 +17,19 @@ from ndbatch.batchify.functions import Stack, checked
 from ndbatch.inputs import open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.plan import Plan, Sampled, Selection, file_orders, weigh
+from ndbatch.reading.budget import BUFFER_BYTES, Limits
+from ndbatch.reading.explain import repeated_decodes
+from ndbatch.reading.reader import ReaderArguments
 from ndbatch.samples import torch_keywords
 from ndbatch.samples.datasets import Sample, by_row, joined_paths, plain_arrays, takes_keys
 from ndbatch.samples.delivery import Delivery
 from ndbatch.samples.fetching import reads_batches
 from ndbatch.samples.maker import Maker
 from ndbatch.samples.reader import ArrayReader, SampleReader, Workers
+from ndbatch.samples.stored import StoredSamples
 from ndbatch.sources import Hints
 from ndbatch.sources.behind import Watch
-from ndbatch.spans.reader import BUFFER_BYTES, ReaderArguments
-from ndbatch.spans.report import caching, repeated_decodes
+from ndbatch.storage.scratch import Scratch
 from ndbatch.stream import Batches
 
 _TAILS = ("keep", "discard", "rollover", "roll_over")
@@ -67,6 +71,8 @@ class DataLoader(Loader[Any], Generic[Sample]):
         persistent_workers: Whether worker processes last from one epoch to the next. They then
             keep the dataset as it was when they started.
         worker_init_fn: What each worker process calls with its number, when it starts.
+        scratch: As for `NDArrayIter`, for the compressed sources of an `ArrayDataset`.
+        scratch_bytes: The same.
     """
 
     def __init__(
@@ -94,6 +100,8 @@ class DataLoader(Loader[Any], Generic[Sample]):
         collate_fn: Callable[[Any], Any] | None = None,
         persistent_workers: bool = False,
         worker_init_fn: Callable[[int], Any] | None = None,
+        scratch: str | os.PathLike[str] | Literal[False] | None = None,
+        scratch_bytes: int | None = None,
         **unknown: NoReturn,
     ) -> None:
         torch_keywords.refuse(unknown)
@@ -111,6 +119,7 @@ class DataLoader(Loader[Any], Generic[Sample]):
             arguments.flag("persistent_workers", persistent_workers),
             worker_init_fn,
         )
+        self._limits = Limits(None, BUFFER_BYTES, Scratch.of(scratch, scratch_bytes))
         self._batchify = (
             None if batchify_fn is None else checked(self._batchify_argument, batchify_fn)
         )
@@ -192,18 +201,23 @@ class DataLoader(Loader[Any], Generic[Sample]):
             fields = [replace(field, dtype=native(field.dtype)) for field in fields]
             hints = Hints.over([field.view.source for field in fields], "")
             threads = self.num_workers if hints.threads and not hints.thread_bound else 0
-            reading = ReaderArguments(fields, "N", None, adapter, threads, BUFFER_BYTES, reopened)
+            reading = ReaderArguments(
+                fields, "N", None, adapter, replace(self._limits, num_workers=threads), reopened
+            )
             plan, reader = reading.open(plan)
-            if worst := repeated_decodes(fields, plan, reader.budget):
-                remedy = 'Use NDArrayIter, which has buffer_bytes and shuffle="chunks".'
-                warnings.warn(f"{worst[0]} {remedy}{caching(worst[1])}", stacklevel=5)
+            if words := repeated_decodes(fields, plan, reader.budget):
+                remedy = 'Or use NDArrayIter, which has buffer_bytes and shuffle="chunks".'
+                warnings.warn(f"{words} {remedy}", stacklevel=5)
             return plan, ArrayReader(reader)
         adapter.accept_parts(plan.parts, plan.part, self.batch_size, plan.tail == "keep")
         if self._samplers[1] is None:
             self._check(plan.epoch(0))
         batchify, watch = self._batchify or Stack(), Watch(self._samples)
         maker = Maker(self._samples, batchify, self._batchify_argument, watch)
-        return plan, SampleReader(maker, self._dataset, self._delivery, self._workers)
+        stored = StoredSamples(
+            self._samples, replace(self._limits, num_workers=None if self.num_workers else 0)
+        )
+        return plan, SampleReader(maker, self._dataset, self._delivery, self._workers, stored)
 
 
 def _plan(

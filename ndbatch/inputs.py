@@ -10,9 +10,9 @@ import scipy.sparse
 
 from ndbatch.adapters import Adapter
 from ndbatch.columns import CsrSpec
+from ndbatch.reading.fields import Field, with_dtypes
 from ndbatch.sources import batch_axis, is_scalar
 from ndbatch.sources.zarr_folders import anchored
-from ndbatch.spans.fields import Field, with_dtypes
 from ndbatch.views import in_open_file, open_inputs
 
 

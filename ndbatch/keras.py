@@ -13,6 +13,7 @@ import scipy.sparse
 
 from ndbatch.batch import DataDesc
 from ndbatch.batchify.containers import map_leaves
+from ndbatch.data_loader import DataLoader
 from ndbatch.loader import Loader, stream_of
 from ndbatch.ndarray_iter import NDArrayIter, given_by_name, varying_axes
 from ndbatch.plan import Epoch, Plan
@@ -66,7 +67,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         # The batch numbers that this pass has asked for.
         self._asked: set[int] = set()
         self._between = self._counted = True
-        self._passes, self._probing = 0, False
+        self._passes, self._probing, self._peeked = 0, False, 0
         # The shapes in the first batch that TensorFlow looked at.
         self._first_shapes: list[tuple[int, ...]] = []
 
@@ -110,11 +111,22 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if (self._between and self._counted) or index in self._asked:
             self._start_pass()
         self._between = self._counted = False
-        batch = self._it.next()
+        batch = self._next()
         self._asked.add(index)
         if isinstance(self._it, NDArrayIter):
             return self._unpacked(self._it, batch)
         return map_leaves(_taken_by_keras, batch if isinstance(batch, tuple | list) else (batch,))
+
+    def _next(self) -> Any:
+        """Take the next batch. A trial pass only looks, since to start an epoch may cost a scan."""
+        plain = type(self._it) in (NDArrayIter, DataLoader)  # A subclass may change its batches.
+        if plain and self._probing and len(self._asked) < _PROBE_BATCHES:
+            self._peeked += 1
+            return stream_of(self._it).peek(self._peeked - 1)
+        for _ in range(self._peeked):
+            self._it.next()
+            self._peeked -= 1
+        return self._it.next()
 
     def _start_pass(self) -> None:
         stream = stream_of(self._it)
@@ -124,7 +136,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
                 "ones. Resume with it.set_epoch(n) and fit(initial_epoch=n)."
             )
         self._asked.clear()
-        self._passes += 1
+        self._passes, self._peeked = self._passes + 1, 0
         short = self._passes <= 2 and stream.current.taken <= _PROBE_BATCHES
         if self._probing or (short and not stream.current.finished):
             stream.rewind()

@@ -16,6 +16,7 @@ from ndbatch.arrays import Rows
 from ndbatch.parts import Given, RepeatGuard, found_parts, given_parts, group_parts
 from ndbatch.plan import Epoch, Plan
 from ndbatch.pytree import register_with_jax
+from ndbatch.stats import Stats
 from ndbatch.stream import Batches, Cursor, Stream
 
 B = TypeVar("B")
@@ -120,6 +121,14 @@ class Loader(ABC, Generic[B]):
         """Go on from a saved position, with its seed. If it is refused, nothing changes."""
         self._stream.load(state, self._check)
 
+    def stats(self) -> Stats:
+        """Return the work done since construction.
+
+        The keys are `chunks_decoded`, `bytes_read`, `seconds_waiting` and `scratch_bytes`, which
+        is the most that was in scratch files at once.
+        """
+        return self._current.counters.stats()
+
     def close(self) -> None:
         """End the workers, and let go of the buffers. Your own files stay open."""
         self._settled = True
@@ -145,6 +154,7 @@ class Loader(ABC, Generic[B]):
             alone, divided = self._current, self._current
             if parts != (1, 0):
                 divided = self._divided(*parts)
+                divided.counters = alone.counters
                 alone.pass_for_loop().pause()
                 state = alone.save() | ({} if self._seeded else {"seed": 0})
                 if state["epoch"] or state["position"]:
@@ -220,6 +230,7 @@ def replanned(loader: _Self, plan: Plan, adapter: Adapter | None) -> _Self:
     if adapter is not None:
         twin._deliver_by(adapter)
     twin._current = twin._divided(plan.parts, plan.part)
+    twin._current.counters = loader._current.counters
     return twin
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -17,11 +19,13 @@ from ndbatch.data_iter import DataIter
 from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.overrides import GETTERS, STEPS, SubclassCursor, overrides, through_getters
-from ndbatch.plan import TAILS, Plan, file_orders, select, weigh
-from ndbatch.spans.fields import Field, common_length, with_buckets
-from ndbatch.spans.reader import BUFFER_BYTES, Reader, ReaderArguments
-from ndbatch.spans.report import FieldReport, advice, explain, reports
-from ndbatch.spans.transform import Transform, rng_passed
+from ndbatch.plan import TAILS, Epoch, Plan, file_orders, select, weigh
+from ndbatch.reading.budget import BUFFER_BYTES, Limits
+from ndbatch.reading.explain import advice, explain, readings
+from ndbatch.reading.fields import Field, common_length, with_buckets
+from ndbatch.reading.reader import Reader, ReaderArguments
+from ndbatch.reading.transform import Transform, rng_passed
+from ndbatch.storage.scratch import Scratch
 from ndbatch.stream import Stream
 
 
@@ -62,7 +66,11 @@ class NDArrayIter(Loader[DataBatch], DataIter):
             and refuses to loop in a group of several.
         part_index: Which of them this is, from 0.
         num_workers: Threads that decode and transform ahead. `None` chooses from the inputs.
-        buffer_bytes: The memory that reading ahead and caching may hold.
+        buffer_bytes: The memory that reading ahead may hold.
+        scratch: The folder in which decoded rows wait if they outgrow the buffer, or False for
+            none. `None` is `NDBATCH_SCRATCH`, or else the temporary folder.
+        scratch_bytes: The most that is in that folder at once. `None` shares half of its free
+            space with the process's other iterators.
     """
 
     _own_getters = False
@@ -96,6 +104,8 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         part_index: int = 0,
         num_workers: int | None = None,
         buffer_bytes: int = BUFFER_BYTES,
+        scratch: str | os.PathLike[str] | Literal[False] | None = None,
+        scratch_bytes: int | None = None,
     ) -> None:
         batch_size = arguments.integer("batch_size", batch_size, 1)
         shuffle = arguments.shuffle(shuffle)
@@ -105,6 +115,7 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         buffer_bytes = arguments.integer("buffer_bytes", buffer_bytes, 0)
         if num_workers is not None:
             num_workers = arguments.integer("num_workers", num_workers, 0)
+        limits = Limits(num_workers, buffer_bytes, Scratch.of(scratch, scratch_bytes))
         draws = transform is not None and rng_passed(transform) is not None
         widths = None if buckets is None else arguments.buckets(buckets)
         weighted, bucketed = weights is not None, buckets is not None
@@ -134,7 +145,7 @@ class NDArrayIter(Loader[DataBatch], DataIter):
             files=file_orders(field.view.paths for field in fields),
         )
         self._reader_arguments: ReaderArguments | None = ReaderArguments(
-            fields, layout, transform, adapter, num_workers, buffer_bytes, reopened
+            fields, layout, transform, adapter, limits, reopened
         )
         self._by_name = [
             isinstance(given, Mapping) and all(field.value is not given for field in fields)
@@ -259,7 +270,7 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         stream = self._stream
         if self._descs is None:
             epoch = stream.current.epoch
-            batch = _reader(stream).one(epoch.plan.epoch(epoch.number), 0, widest=True)
+            batch = _look(stream, epoch.plan.epoch(epoch.number), 0, widest=True)
             self._descs = {"data": batch.provide_data or [], "label": batch.provide_label or []}
         return self._descs
 
@@ -277,25 +288,29 @@ def given_by_name(it: NDArrayIter) -> list[bool]:
 
 def varying_axes(it: NDArrayIter) -> list[set[int]]:
     """Return each array's axes that vary with ragged rows. This is for the package's own use."""
-    reader, current = _reader(it._stream), it._stream.current.epoch
+    stream, current = it._stream, it._stream.current.epoch
     epoch = current.plan.epoch(current.number)
     if not (ragged := [f.spec for f in it._fields() if isinstance(f.spec, RaggedSpec)]):
         return []
     if widths := epoch.widths(range(epoch.batches)):
-        narrowest = reader.one(epoch, widths.index(min(widths)))
+        narrowest = _look(stream, epoch, widths.index(min(widths)))
     else:
         rows = epoch.all_rows()
         shortest = rows[np.argmin(sum(spec.lengths(rows) for spec in ragged))]
-        narrowest = reader.one(epoch, 0, only_row=int(shortest))
+        narrowest = _look(stream, epoch, 0, only_row=int(shortest))
     return [
         {axis for axis in range(1, array.ndim) if array.shape[axis] != widest.shape[axis]}
-        for array, widest in zip(narrowest, reader.one(epoch, 0, widest=True), strict=True)
+        for array, widest in zip(narrowest, _look(stream, epoch, 0, widest=True), strict=True)
     ]
 
 
-def reports_of(it: NDArrayIter) -> list[FieldReport]:
+def readings_of(it: NDArrayIter) -> list[str]:
     """Return what `explain()` says of each input. This is for the package's own use."""
-    return reports(it._fields(), it._stream.current.epoch, _reader(it._stream).budget)
+    return readings(it._fields(), _reader(it._stream).budget)
+
+
+def _look(stream: Stream[DataBatch], epoch: Epoch, batch: int, **options: Any) -> DataBatch:
+    return stream.counters.call(partial(_reader(stream).one, epoch, batch, **options))
 
 
 def _reader(stream: Stream[DataBatch]) -> Reader:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ndbatch.batch import DataBatch, Schema, given_mask
 from ndbatch.data_iter import Wrapper, descriptors, next_or_none
-from ndbatch.workers import Crew, Jobs
+from ndbatch.workers import Call, ThreadPool
 
 _Self = TypeVar("_Self", bound="PrefetchingIter")
 _Renames = Sequence[Mapping[str, str]] | None
@@ -49,8 +49,8 @@ class PrefetchingIter(Wrapper):
         }
         # By place in `iters`: its next batch, None at its end, or the error that it raised.
         self._ahead: dict[int, Any] = {}
-        self._crew: Crew | None = None
-        self._reading: Jobs | None = None
+        self._pool: ThreadPool | None = None
+        self._reading: list[Call[None]] = []
         self._closed, self._pid = False, 0
 
     @property
@@ -107,29 +107,32 @@ class PrefetchingIter(Wrapper):
         )
 
     def _read_ahead(self) -> None:
-        if self._crew is None:
-            self._crew, self._pid = Crew(len(self.iters)), os.getpid()
-            self._close_crew = weakref.finalize(self, self._crew.close)
+        if self._pool is None:
+            self._pool, self._pid = ThreadPool(len(self.iters)), os.getpid()
+            self._close_pool = weakref.finalize(self, self._pool.close)
         # The threads get no reference to `self`, so that dropping it ends them.
-        self._reading = self._crew.start(partial(_read, self.iters, self._ahead), len(self.iters))
+        self._reading = self._pool.submit_all(
+            partial(_read, self.iters, self._ahead, place) for place in range(len(self.iters))
+        )
 
     def _wait(self) -> None:
         if self._closed:
             raise ValueError("The PrefetchingIter is closed. Build a new one.")
-        if self._reading is None:
+        if self._pool is None or not self._reading:
             return
         if self._pid != os.getpid():
             raise RuntimeError(
                 "The PrefetchingIter was reading ahead when this process was forked, and its "
                 "threads did not come along. Build it after the fork."
             )
-        self._reading.wait(self._reading.count)
-        self._reading = None
+        for call in self._reading:
+            self._pool.result(call)
+        self._reading = []
 
     def _end_threads(self) -> None:
-        if self._crew is not None:
-            self._crew = self._reading = None
-            self._close_crew()
+        if self._pool is not None:
+            self._pool, self._reading = None, []
+            self._close_pool()
 
     def _next_batch(self) -> DataBatch | None:
         places = range(len(self.iters))

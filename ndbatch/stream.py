@@ -6,10 +6,12 @@ import copy
 import os
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from time import perf_counter
 from typing import Any, Generic, Protocol, TypeVar
 
 from ndbatch.plan import Epoch, Plan, restore, save
 from ndbatch.pytree import register_with_jax
+from ndbatch.stats import COUNTERS, Counters
 
 B = TypeVar("B")
 
@@ -22,9 +24,6 @@ class Batches(Protocol[B]):
 
     def one(self, epoch: Epoch, batch: int) -> B:
         """Read one batch by itself."""
-
-    def forget(self) -> None:
-        """Drop anything that was read ahead of the next epoch."""
 
     def close(self) -> None:
         """End what lasts from one epoch to the next."""
@@ -66,11 +65,12 @@ class _Pass(Generic[B]):
     def last_taken(self) -> B | None:
         return self._block[-len(self.ready) - 1] if self._block else None
 
-    def take(self, source: Batches[B]) -> B:
+    def take(self, source: Batches[B], counters: Counters) -> B:
         """Take the next batch. If that fails the position stays, so no row is skipped."""
         if not self.ready:
             if self._read >= self._batches:
                 raise StopIteration
+            began, token = perf_counter(), COUNTERS.set(counters)
             try:
                 if self.feed is None or self._pid != os.getpid():  # A fork has no threads.
                     self.feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
@@ -79,6 +79,10 @@ class _Pass(Generic[B]):
             except BaseException:
                 self.pause()
                 raise
+            finally:
+                COUNTERS.reset(token)
+                waited = perf_counter() - began
+                counters.seconds_waiting += waited
             # No call lies between these two, so Ctrl-C cannot separate them.
             self._read += len(self._block)
             self.ready += self._block[::-1]
@@ -114,6 +118,7 @@ class Stream(Generic[B]):
         #: Raises if a loop may not start in this process.
         self._guard = guard
         self.current: _Pass[B] = _Pass(plan.epoch(0))
+        self.counters = Counters()
 
     @property
     def closed(self) -> bool:
@@ -133,9 +138,12 @@ class Stream(Generic[B]):
 
     def __copy__(self) -> Stream[B]:
         twin = object.__new__(Stream)
-        twin._guard = self._guard
+        twin._guard, twin.counters = self._guard, Counters()
         twin._source, twin.current = copy.copy(self._source), copy.copy(self.current)
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"counters": Counters()}
 
     def check_open(self) -> None:
         _ = self.source
@@ -149,13 +157,14 @@ class Stream(Generic[B]):
     def take(self) -> B:
         if (current := self.current).feed is None and not current.ready:
             self.before_loop()
-        return current.take(self.source)
+        return current.take(self.source, self.counters)
 
-    def peek(self) -> B:
+    def peek(self, ahead: int = 0) -> B:
+        """Read by itself the batch that is so many after the next."""
         source, current = self.source, self.current
-        if current.finished:
+        if current.taken + ahead >= current.epoch.batches:
             raise StopIteration
-        return source.one(current.epoch, current.taken)
+        return self.counters.call(source.one, current.epoch, current.taken + ahead)
 
     def reset(self) -> None:
         if self.current.begun:
@@ -169,19 +178,19 @@ class Stream(Generic[B]):
 
     def rewind(self) -> None:
         """Go back to the start of this epoch."""
-        self._jump(self.current.epoch)
+        self._start(self.current.epoch)
 
     def set_epoch(self, number: int) -> None:
         epoch = self.current.epoch
         if number == epoch.number + 1 and self.current.finished:
             self.reset()
         elif number not in (epoch.number, self.current.loaded_from) or self.current.begun:
-            self._jump(epoch.plan.epoch(number))
+            self._start(epoch.plan.epoch(number))
 
     def skip_to(self, batch: int) -> None:
         """Go to a batch of this epoch, as if those before it had been taken."""
         if batch != self.current.taken:
-            self._jump(replace(self.current.epoch, first=batch))
+            self._start(replace(self.current.epoch, first=batch))
 
     def restored(self, state: Any) -> Epoch:
         """Return the rest of the epoch that `state` was saved in, without going there."""
@@ -192,7 +201,7 @@ class Stream(Generic[B]):
 
     def load(self, state: Any, check: Callable[[Epoch], None]) -> None:
         check(epoch := self.restored(state))
-        self._jump(epoch)
+        self._start(epoch)
         self.current.loaded_from = state["epoch"]
 
     def pass_for_loop(self) -> _Pass[B]:
@@ -212,11 +221,6 @@ class Stream(Generic[B]):
 
     def _following(self) -> Epoch:
         return self.current.epoch.following(finished=self.current.finished)
-
-    def _jump(self, epoch: Epoch) -> None:
-        self._start(epoch)
-        if self._source is not None:
-            self._source.forget()
 
     def _start(self, epoch: Epoch) -> None:
         self.current.end()
@@ -247,7 +251,9 @@ class Cursor(Generic[B]):
             and self._pass.feed is not None
             and self._ready is self._pass.ready
         ):
-            return self._pass.take(self._stream.source)  # Mid-epoch, between two blocks.
+            return self._pass.take(
+                self._stream.source, self._stream.counters
+            )  # Mid-epoch, between two blocks.
         return self._advance()
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -279,7 +285,7 @@ class Cursor(Generic[B]):
                 self._leave()
                 self._epochs = self._epochs and self._epochs - 1
         current = self._pass or self._enter()
-        batch = current.take(self._stream.source)
+        batch = current.take(self._stream.source, self._stream.counters)
         current.looped, self._ready = True, current.ready
         return batch
 

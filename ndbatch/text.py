@@ -1,12 +1,19 @@
-"""Text from a user's file."""
+"""Text from a user's file, and text for a terminal."""
 
 from __future__ import annotations
 
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ndbatch.arrays import Array
+
+# A shorter wait gets no progress bar.
+_PATIENCE_SECONDS = 2.0
 
 
 def as_text(value: Any) -> Any:
@@ -25,3 +32,30 @@ def flat(attribute: Any) -> Array:
 def printable(text: object) -> str:
     """Return text in which whatever a terminal would act on, newlines too, is spelled out."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
+
+
+@contextmanager
+def progress_bar(
+    title: str, total: int, unit: str, delay: float | None = None
+) -> Iterator[Callable[[int], None]]:
+    """Lend the function that counts work done. After `delay` seconds, a terminal gets a bar."""
+    bar, done = None, 0
+    due = time.monotonic() + (_PATIENCE_SECONDS if delay is None else delay)
+
+    def advance(count: int) -> None:
+        nonlocal bar, done
+        done += count
+        if bar is not None:
+            bar.update(count)
+        elif time.monotonic() >= due and sys.stderr and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            # tqdm's monitor is a thread that would never end.
+            kind = type("Bar", (tqdm,), {"monitor_interval": 0})
+            bar = kind(desc=title, total=total, initial=done, unit=unit, unit_scale=True)
+
+    try:
+        yield advance
+    finally:
+        if bar is not None:
+            bar.close()

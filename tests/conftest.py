@@ -3,14 +3,11 @@ import itertools
 import os
 import sys
 from contextlib import ExitStack, suppress
-from functools import partial
 
 import h5py
 import pytest
 
-from ndbatch.sources.hdf5 import bulk
-from ndbatch.sources.hdf5.filters import Decoder
-from ndbatch.spans.budget import Budget
+from ndbatch.stats import COUNTERS, Counters
 from tests.support import WORKERS
 
 # Before JAX starts: four host devices to shard over, and no claim on a whole GPU.
@@ -74,27 +71,8 @@ def workers(request):
 
 
 @pytest.fixture
-def decodes(all_decodes, monkeypatch):
-    """As `all_decodes`, with nothing read across an epoch's end, so that epochs can be counted."""
-    monkeypatch.setattr(Budget, "across_epochs", property(lambda _: False, lambda *_: None))
-    return all_decodes
-
-
-@pytest.fixture
-def all_decodes(monkeypatch):
-    """A list that grows by one for each chunk decoded on the fast path."""
-    seen, decode = [], Decoder.decode
-
-    def counting(self, chunks, mask=0):
-        seen.extend(map(len, chunks))
-        return decode(self, chunks, mask)
-
-    def counting_in_bulk(real, *arguments):
-        if done := real(*arguments):
-            seen.extend(arguments[-2].tolist())
-        return done
-
-    monkeypatch.setattr(Decoder, "decode", counting)
-    for name in ("_gzip", "_blosc"):
-        monkeypatch.setattr(bulk, name, partial(counting_in_bulk, getattr(bulk, name)))
-    return seen
+def unbatched():
+    """Counts the reads that no iterator makes, such as those of `read()` or of a dataset."""
+    token = COUNTERS.set(counters := Counters())
+    yield counters
+    COUNTERS.reset(token)

@@ -108,6 +108,10 @@ def padded(rows, width, value=0):
     return [[*row, *[value] * (width - len(row))] for row in rows]
 
 
+def decodes(it):
+    return it.stats()["chunks_decoded"]
+
+
 def our_threads():
     return [thread for thread in threading.enumerate() if thread.name == "ndbatch"]
 

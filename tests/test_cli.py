@@ -34,7 +34,7 @@ def test_inspect_describes_every_dataset(path, capsys):
     found = entries(capsys)
     assert list(found) == ["/g/odd", "/g/scalar", "/m", "/x"]
     assert "(25600, 32) float32, chunks (256, 32), gzip" in found["/x"]
-    assert re.search(r"fast path.*each chunk about [45]\.\d( to 8\.\d)? times", found["/x"])
+    assert re.search(r"fast path.*in a scratch file, so each chunk is decoded once", found["/x"])
     assert "through h5py, because its chunks are scaleoffset" in found["/g/odd"]
     assert "cannot be batched" in found["/g/scalar"]
     assert "indptr: (6,) int32" in found["/m"] and "(5, 5) float64" in found["/m"]

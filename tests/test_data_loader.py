@@ -15,7 +15,17 @@ import scipy.sparse
 
 from ndbatch import ArrayDataset, DataLoader, Dataset, NDArrayIter, Ragged
 from ndbatch.batchify import AsList, Pad, Stack, Tuple
-from tests.support import BACKENDS, WORKERS, needs, padded, same, to_numpy, write_csr, write_vlen
+from tests.support import (
+    BACKENDS,
+    WORKERS,
+    decodes,
+    needs,
+    padded,
+    same,
+    to_numpy,
+    write_csr,
+    write_vlen,
+)
 from tests.test_contract import SOURCES, cases
 
 ROWS = [[1, 2, 3, 1, 2, 6], [3, 2, 1, 1, 5], [3, 1, 2, 6], [1, 2, 2, 6], [1, 4]]
@@ -96,9 +106,10 @@ def test_whole_arrays_give_the_bytes_that_single_samples_do(kind, backend, store
             assert to_numpy(a).tobytes() == to_numpy(b).tobytes()
 
 
-def test_an_untransformed_array_dataset_is_not_read_sample_by_sample(stored, decodes):
+def test_an_untransformed_array_dataset_is_not_read_sample_by_sample(stored):
     dataset = ArrayDataset(stored(np.arange(1000), chunks=(100,), compression=1), [0.5] * 1000)
-    assert sum(len(x) for x, _ in DataLoader(dataset, 10, True)) == 1000 and len(decodes) == 10
+    loader = DataLoader(dataset, 10, True)
+    assert sum(len(x) for x, _ in loader) == 1000 and decodes(loader) == 10
 
 
 def test_a_subclass_of_array_dataset_is_asked_for_its_samples():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ndbatch import ArrayDataset, DataLoader, Dataset
-from tests.support import needs, same
+from tests.support import decodes, needs
 
 
 def lists(loader):
@@ -164,13 +164,13 @@ def test_torchs_wrappers_keep_each_samples_random_numbers(workers):
 
 
 @needs("torch")
-def test_a_subset_of_a_file_decodes_each_chunk_once_a_batch(stored, decodes):
+def test_a_subset_of_a_file_decodes_each_chunk_once(stored):
     from torch.utils.data import Subset
 
     dataset = ArrayDataset(stored(np.arange(64), chunks=(16,), compression=1))
-    decodes.clear()
-    same(DataLoader(Subset(dataset, range(32)), 32).next(), np.arange(32))
-    assert len(decodes) == 2
+    loader = DataLoader(Subset(dataset, range(32)), 4, True)
+    assert sorted(np.concatenate([*loader, *loader])) == sorted([*range(32)] * 2)
+    assert decodes(loader) == 2
 
 
 @needs("datasets")

@@ -11,7 +11,7 @@ from tests.support import ROOT, python
 
 LAYERS = {"plan", "sources", "batchify", "adapters", "workers"}
 SHARED = {"allocation", "arguments", "arrays", "batch", "casting", "columns", "lazy", "storage"}
-SHARED |= {"descriptors", "limits", "memmaps", "pytree", "reachable", "text"}
+SHARED |= {"descriptors", "limits", "memmaps", "pytree", "reachable", "stats", "text"}
 THIN_DOORS = ("mxnet.py", "keras.py", "torch.py", "cli.py")
 ONLY_IMPORTER = {
     "h5py": "sources/hdf5/",
@@ -50,6 +50,7 @@ def test_the_shared_types_import_only_each_other():
         "lazy",
         "limits",
         "reachable",
+        "stats",
         "text",
     }
     assert [(a, b) for a, b in edges if a in SHARED and b not in SHARED] == []

@@ -2,10 +2,12 @@
 
 from ndbatch.columns.csr import Csr, CsrSpec
 from ndbatch.columns.dense import Dense, DenseSpec, dense_array, object_bytes
+from ndbatch.columns.memory import MEMORY, Space
 from ndbatch.columns.protocol import Column, Cut, RowSpec, UnevenSpec
 from ndbatch.columns.ragged import RaggedRows, RaggedSpec
 
 __all__ = [
+    "MEMORY",
     "Column",
     "Csr",
     "CsrSpec",
@@ -15,6 +17,7 @@ __all__ = [
     "RaggedRows",
     "RaggedSpec",
     "RowSpec",
+    "Space",
     "UnevenSpec",
     "dense_array",
     "object_bytes",

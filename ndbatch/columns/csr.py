@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ndbatch.allocation import Recycler, allocate
+from ndbatch.allocation import Recycler
 from ndbatch.arrays import (
     Array,
     DType,
@@ -26,7 +26,7 @@ from ndbatch.arrays import (
     scipy_holds,
 )
 from ndbatch.columns.dense import Dense
-from ndbatch.columns.memory import scatter_runs, take_runs
+from ndbatch.columns.memory import MEMORY, Space, take_runs
 from ndbatch.columns.protocol import Column, Cut, UnevenSpec
 
 # Row lengths are examined this many at a time, since a matrix on disk can be very tall.
@@ -55,13 +55,15 @@ class CsrSpec(UnevenSpec):
     def offsets(self, rows: Rows) -> Rows:
         return self.pointers.take(rows).astype(np.int64)
 
-    def allocate(self, rows: RowList) -> Csr:
+    def allocate(self, rows: RowList, space: Space = MEMORY) -> Csr:
         stored = self.values_in(rows)
         dtype = index_dtype(stored, self.shape[1], len(rows))
-        data, indices = allocate((stored,), self.working_dtype), allocate((stored,), dtype)
+        data, indices = (
+            space.array((stored,), t, self.bounded) for t in (self.working_dtype, dtype)
+        )
         if self.bounded:
             return _Packed(self, data, indices, np.zeros(len(rows) + 1, dtype))
-        return Csr(self, data, indices, self.pointers_of(rows, dtype))
+        return Csr(self, data, indices, space.holding(self.pointers_of(rows, dtype)), True)
 
     def joined(self, specs: Sequence[CsrSpec]) -> CsrSpec:
         return replace(super().joined(specs), bounded=any(spec.bounded for spec in specs))
@@ -114,9 +116,19 @@ class Csr(Column):
         )
         return Csr(self.spec, data, indices, ends.astype(dtype), self.canonical)
 
-    def put(self, starts: Rows, stops: Rows, rows: Csr) -> None:
-        for target, values in ((self.data, rows.data), (self.indices, rows.indices)):
-            scatter_runs(target, self.pointers[starts], self.pointers[stops], values)
+    def put(self, starts: Rows, stops: Rows, rows: Csr, space: Space) -> None:
+        # Rows that are kept are then checked once, and not in each epoch.
+        unknown = self.canonical and not rows.canonical
+        if unknown and not rows.matrix(0, len(rows.pointers)).has_canonical_format:
+            self.canonical = False
+        for place, values in zip(
+            self.places(starts, stops), (rows.data, rows.indices), strict=True
+        ):
+            space.write(*place, values)
+
+    def places(self, starts: Rows, stops: Rows) -> list[tuple[Array, Rows, Rows]]:
+        low, high = self.pointers[starts].astype(np.int64), self.pointers[stops].astype(np.int64)
+        return [(self.data, low, high), (self.indices, low, high)]
 
     @classmethod
     def concat(cls, columns: Sequence[Csr]) -> Csr:
@@ -175,16 +187,21 @@ class _Packed(Csr):
     def take(self, slots: Rows) -> Csr:  # type: ignore[override]
         return super().take(self._places.take(slots))
 
-    def put(self, starts: Rows, stops: Rows, rows: Csr) -> None:
+    def put(self, starts: Rows, stops: Rows, rows: Csr, space: Space) -> None:
         slots = ranges(starts, stops)
         with _PACKING_LOCKS.setdefault(os.getpid(), threading.Lock()):
             new = np.flatnonzero(self._places.take(slots) < 0)  # A job may be run again.
             rows = rows if len(new) == len(slots) else rows.take(new)
             first, count = int(self.pointers[self._count]), self._count + len(new)
-            self.data[first : first + len(rows.data)] = rows.data
-            self.indices[first : first + len(rows.data)] = rows.indices
+            run = np.array([first]), np.array([first + len(rows.data)])
+            space.write(self.data, *run, rows.data)
+            space.write(self.indices, *run, rows.indices)
             self.pointers[self._count + 1 : count + 1] = rows.pointers[1:].astype(np.int64) + first
             self._count, self._places[slots[new]] = count, np.arange(self._count, count)
+
+    def places(self, starts: Rows, stops: Rows) -> list[tuple[Array, Rows, Rows]]:
+        slots = self._places.take(ranges(starts, stops))
+        return super().places(slots[slots >= 0], slots[slots >= 0] + 1)
 
 
 def _gather_works() -> bool:

@@ -11,14 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.allocation import allocate
-from ndbatch.arrays import Array, RowList, Rows, picked, ranges
-from ndbatch.columns.memory import overlapping
+from ndbatch.arrays import Array, RowList, Rows, picked
+from ndbatch.columns.memory import MEMORY, Space
 from ndbatch.columns.protocol import Column, Cut, RowSpec
 
 _SAMPLED_ROWS = 16
-# numpy keeps the GIL while it copies this many elements or fewer, however large they are.
-_GIL_ELEMENTS = 500
 
 
 class Dense(Column):
@@ -35,23 +32,11 @@ class Dense(Column):
     def take(self, slots: Rows) -> Dense:
         return Dense(self.values.take(slots, 0))
 
-    def put(self, starts: Rows, stops: Rows, rows: Dense) -> None:
-        target, length = self.values, int(stops[0] - starts[0])
-        if target.dtype.hasobject or not target.size:
-            target[ranges(starts, stops)] = rows.values
-            return
-        if (stops - starts != length).any():
-            starts, length = ranges(starts, stops), 1
-        # Seen as one element, a run is copied at once, and all runs in one call. numpy lets go of
-        # the GIL only for many elements, so a few long runs are cut into equal pieces: a power of
-        # two of them, since that most often divides a run's bytes.
-        row_bytes = target.nbytes // len(target)
-        run_bytes, wanted = length * row_bytes, 1 << (_GIL_ELEMENTS // len(starts)).bit_length()
-        size = run_bytes // math.gcd(run_bytes, wanted)
-        piece = np.dtype((np.void, size))
-        plain = np.ascontiguousarray(rows.values, target.dtype).reshape(-1).view(np.uint8)
-        places = starts.astype(np.int64)[:, None] * row_bytes + np.arange(0, run_bytes, size)
-        overlapping(target.reshape(-1).view(np.uint8), piece)[places.ravel()] = plain.view(piece)
+    def put(self, starts: Rows, stops: Rows, rows: Dense, space: Space) -> None:
+        space.write(self.values, starts, stops, rows.values)
+
+    def places(self, starts: Rows, stops: Rows) -> list[tuple[Array, Rows, Rows]]:
+        return [(self.values, starts, stops)]
 
     @classmethod
     def concat(cls, columns: Sequence[Dense]) -> Dense:
@@ -72,6 +57,9 @@ class Dense(Column):
 
     def row(self, slot: int) -> Any:
         return self.values[slot]
+
+    def samples(self) -> Array:
+        return self.values
 
     def converted(self, convert: Callable[[Array], Array], spec: RowSpec) -> Dense:
         return Dense(convert(self.values))
@@ -98,8 +86,8 @@ class DenseSpec(RowSpec):
     def bytes_of(self, rows: RowList) -> int:
         return len(rows) * self.row_bytes
 
-    def allocate(self, rows: RowList) -> Dense:
-        return Dense(allocate((len(rows), *self.shape[1:]), self.dtype))
+    def allocate(self, rows: RowList, space: Space = MEMORY) -> Dense:
+        return Dense(space.array((len(rows), *self.shape[1:]), self.dtype))
 
     def chosen(self, rows: RowList) -> DenseSpec:
         missing = None if self.missing is None else picked(self.missing, [rows], 0)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ndbatch.allocation import Recycler, allocate, stretches
 from ndbatch.arrays import Array, DType, RowList, Rows, Values, as_slice, index_dtype, pointers_for
+from ndbatch.columns.memory import MEMORY, Space
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -42,8 +43,12 @@ class Column(ABC):
         """Return the rows in `slots`, in any order and with repeats."""
 
     @abstractmethod
-    def put(self, starts: Rows, stops: Rows, rows: Self) -> None:
+    def put(self, starts: Rows, stops: Rows, rows: Self, space: Space) -> None:
         """Write `rows` into the runs of slots `range(starts[i], stops[i])`."""
+
+    @abstractmethod
+    def places(self, starts: Rows, stops: Rows) -> list[tuple[Array, Rows, Rows]]:
+        """Return each array of values, with where these runs of slots start and stop in it."""
 
     @classmethod
     @abstractmethod
@@ -61,6 +66,10 @@ class Column(ABC):
     @abstractmethod
     def converted(self, convert: Callable[[Array], Array], spec: Any) -> Self:
         """Return the same rows with each stored value converted, to the dtype of `spec`."""
+
+    def samples(self) -> Any:
+        """Return a sequence of each `row`."""
+        return list(map(self.row, range(self.count())))
 
     def densified(self, recycler: Recycler | None = None) -> Column:
         """Return the rows with their zeros spelled out, if they are sparse."""
@@ -87,7 +96,7 @@ class RowSpec(ABC):
         """Return the memory that these very rows take."""
 
     @abstractmethod
-    def allocate(self, rows: RowList) -> Column:
+    def allocate(self, rows: RowList, space: Space = MEMORY) -> Column:
         """Return a column with an empty slot for each of `rows`."""
 
     @property

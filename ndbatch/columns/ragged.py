@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ndbatch.allocation import allocate
 from ndbatch.arrays import Array, DType, RowList, Rows, pointers_for, ranges
 from ndbatch.casting import filler
-from ndbatch.columns.memory import scatter_runs
+from ndbatch.columns.memory import MEMORY, Space
 from ndbatch.columns.protocol import Column, Cut, UnevenSpec
 
 
@@ -28,9 +27,9 @@ class RaggedSpec(UnevenSpec):
     def lengths(self, rows: RowList) -> Rows:
         return super().lengths(rows).astype(np.int64, copy=False)  # Users get these.
 
-    def allocate(self, rows: RowList) -> RaggedRows:
-        pointers = self.pointers_of(rows, np.dtype(np.int64))
-        values = allocate((int(pointers[-1]), *self.shape[2:]), self.dtype)
+    def allocate(self, rows: RowList, space: Space = MEMORY) -> RaggedRows:
+        pointers = space.holding(self.pointers_of(rows, np.dtype(np.int64)))
+        values = space.array((int(pointers[-1]), *self.shape[2:]), self.dtype)
         return RaggedRows(values, pointers[:-1], pointers[1:], self.pad_value)
 
     def retyped(self, dtype: DType) -> RaggedSpec:
@@ -60,8 +59,11 @@ class RaggedRows(Column):
         starts, stops = self.starts.take(slots), self.stops.take(slots)
         return RaggedRows(self.values, starts, stops, self.pad_value)
 
-    def put(self, starts: Rows, stops: Rows, rows: RaggedRows) -> None:
-        scatter_runs(self.values, self.starts[starts], self.stops[stops - 1], rows.end_to_end())
+    def put(self, starts: Rows, stops: Rows, rows: RaggedRows, space: Space) -> None:
+        space.write(*self.places(starts, stops)[0], rows.end_to_end())
+
+    def places(self, starts: Rows, stops: Rows) -> list[tuple[Array, Rows, Rows]]:
+        return [(self.values, self.starts[starts], self.stops[stops - 1])]
 
     @classmethod
     def concat(cls, columns: Sequence[RaggedRows], spare: int = 0) -> RaggedRows:

@@ -20,7 +20,7 @@ from ndbatch.columns import Column, Csr, CsrSpec, RaggedSpec, dense_array
 from ndbatch.limits import require_memory
 from ndbatch.plan.decks import chunks_of
 from ndbatch.plan.epoch import Plan
-from ndbatch.storage import Beneath, DamagedChunk, Piece
+from ndbatch.storage.pieces import Beneath, DamagedChunk, Piece
 
 # A sparse row can lie across two chunks, so a matrix is shuffled in runs of this many.
 _SPARSE_RUN_CHUNKS = 4

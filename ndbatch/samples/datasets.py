@@ -16,12 +16,12 @@ from ndbatch.arrays import holds_numbers, is_number, scipy_holds
 from ndbatch.batchify.structure import like
 from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
+from ndbatch.reading.rows import Indices, Purpose, SourceRows
 from ndbatch.samples import fetching
 from ndbatch.samples.fetching import SAMPLE_RNG, Getter
-from ndbatch.sources import Ragged, hdf5, tables
+from ndbatch.sources import Ragged, SourceView, hdf5, tables
 from ndbatch.sources.libraries import is_from, package_of
 from ndbatch.sources.zarr_folders import anchored
-from ndbatch.spans.source_rows import Indices, Purpose, SourceRows
 from ndbatch.views import View, open_inputs, view
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
 else:
     Sample = TypeVar("Sample", covariant=True)
 _Made = TypeVar("_Made")
+
+#: By the place of a source in an `ArrayDataset`: its row of each sample in a batch.
+GivenRows = Mapping[int, Any]
 
 _BY_COLUMN = ("pandas", "polars", "pyarrow")
 _IN_FILES = {"h5netcdf", "h5py", "netCDF4", "zarr"}
@@ -104,21 +107,29 @@ class _Batched(Dataset[Sample]):
         return number % size
 
     @abstractmethod
-    def _getter(self, indices: Indices, purpose: Purpose) -> Getter: ...
+    def _getter(
+        self, indices: Indices, purpose: Purpose, given: GivenRows | None = None
+    ) -> Getter: ...
 
 
-def getter(dataset: Any, indices: Indices, purpose: Purpose = "batch") -> Getter:
-    """Read what `indices` have in common, and return the way to each of their samples."""
+def getter(
+    dataset: Any, indices: Indices, purpose: Purpose = "batch", given: GivenRows | None = None
+) -> Getter:
+    """Read what `indices` have in common, and return the way to each of their samples.
+
+    `given` has those rows of the dataset's `stored_columns`, if they have been read already.
+    """
     if isinstance(dataset, SourceRows):
         return dataset.getter(indices, purpose)
     keys: Any = indices.tolist() if isinstance(indices, np.ndarray) else indices
     if purpose == "batch" and fetching.is_torch_subset(dataset):
         inner, keys = dataset.dataset, [dataset.indices[key] for key in keys]
-        return getter(inner, list(map(inner._position, keys)) if _is_batched(inner) else keys)
+        keys = list(map(inner._position, keys)) if _is_batched(inner) else keys
+        return getter(inner, keys, purpose, given)
     if purpose == "batch" and fetching.reads_batches(dataset):
         return fetching.fetched(dataset, keys)
     if _is_batched(dataset):
-        get: Getter = dataset._getter(indices, purpose)
+        get: Getter = dataset._getter(indices, purpose, given)
         return get
     return fetching.Singly(dataset, keys)
 
@@ -175,35 +186,54 @@ class ArrayDataset(_Batched[Sample]):
         vars(self).update(state)
         ArrayDataset.__init__(self, *self._given)
 
-    def _getter(self, indices: Indices, purpose: Purpose) -> Getter:
-        gets = [getter(column, indices, purpose) for column in self._columns]
+    def _getter(self, indices: Indices, purpose: Purpose, given: GivenRows | None = None) -> Getter:
+        gets = [
+            given[place].__getitem__ if given and place in given else getter(own, indices, purpose)
+            for place, own in enumerate(self._columns)
+        ]
         return gets[0] if len(gets) == 1 else lambda place: tuple(get(place) for get in gets)
 
 
 class _InFile(ArrayDataset[Any]):
     """An array in a file that is itself a loader's dataset, read and checked as any input is."""
 
-    def __init__(self, array: Any) -> None:
-        super().__init__(array)
-        self._sound_groups: set[int] = set()
-
-    def _getter(self, indices: Indices, purpose: Purpose) -> Getter:
+    def _getter(self, indices: Indices, purpose: Purpose, given: GivenRows | None = None) -> Getter:
         (array,), (rows,) = self._given, self._columns
         source, keys = rows.view.source, indices if isinstance(indices, list) else list(indices)
-        changed = rows.view.finish is not None or source.spec.shape != array.shape
-        if not all(isinstance(key, int | np.integer) for key in keys):  # A sampler's slices, say.
-            if changed:
-                return lambda place: np.asarray(view(array)[keys[place]])
-        elif changed or not (hdf5.recognises(array) and source.groups and source.chunked):
-            return super()._getter(indices, purpose)
-        else:  # h5py keeps chunks from one batch to the next. We decode each once, to check it.
-            row_in = dict(zip(source.groups.of(np.array(keys)).tolist(), keys, strict=True))
-            if new := row_in.keys() - self._sound_groups:
-                rows.read([row_in[group] for group in new])
-                self._sound_groups |= new
+        if all(isinstance(key, int | np.integer) for key in keys):
+            return super()._getter(indices, purpose, given)
+        # They are a sampler's slices, say.
+        if rows.view.finish is not None or source.spec.shape != array.shape:
+            return lambda place: np.asarray(view(array)[keys[place]])
         samples = [array[key] for key in keys]
         source.check()
         return samples.__getitem__
+
+
+def stored_columns(dataset: Any) -> tuple[dict[int, SourceView], list[Any]]:
+    """Return the views beneath a dataset of which a chunk serves many samples, by their places.
+
+    Also return the indices of each subset on the way there.
+    """
+    subsets = []
+    while True:
+        if fetching.is_torch_subset(dataset):
+            subsets.append(dataset.indices)
+            dataset = dataset.dataset
+        elif not _is_batched(dataset) or fetching.reads_batches(dataset):
+            return {}, []
+        elif isinstance(dataset, _Transformed | _Subset):
+            subsets += [dataset._indices] if isinstance(dataset, _Subset) else []
+            dataset = dataset._dataset
+        else:
+            break
+    found = {}
+    for place, column in enumerate(dataset._columns):
+        if isinstance(column, SourceRows) and (groups := column.view.source.groups):
+            row_map = column.view.row_map
+            if groups.decoded_bytes and (groups.rows > 1 or (row_map and row_map.length > 1)):
+                found[place] = column.view
+    return found, subsets
 
 
 def by_row(dataset: Any, sampled: bool) -> Any:
@@ -286,8 +316,8 @@ class _Transformed(_Batched):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def _getter(self, indices: Indices, purpose: Purpose) -> Getter:
-        get = getter(self._dataset, indices, purpose)
+    def _getter(self, indices: Indices, purpose: Purpose, given: GivenRows | None = None) -> Getter:
+        get = getter(self._dataset, indices, purpose, given)
         return lambda place: self._apply(get(place))
 
     def _apply(self, sample: Any) -> Any:
@@ -312,8 +342,8 @@ class _Subset(_Batched):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def _getter(self, indices: Indices, purpose: Purpose) -> Getter:
-        return getter(self._dataset, self._indices[np.asarray(indices, np.int64)], purpose)
+    def _getter(self, indices: Indices, purpose: Purpose, given: GivenRows | None = None) -> Getter:
+        return getter(self._dataset, self._indices[np.asarray(indices, np.int64)], purpose, given)
 
 
 def _unfixed_rng() -> np.random.Generator:

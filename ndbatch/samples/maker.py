@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ndbatch.plan import Epoch, sample_rng
-from ndbatch.samples.datasets import getter
+from ndbatch.samples.datasets import GivenRows, getter
 from ndbatch.samples.fetching import SAMPLE_RNG, Collated
 from ndbatch.sources.behind import Watch
+from ndbatch.stats import Counters
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Task:
     epoch: int
     #: The positions on the epoch's line. A batch_sampler's batch has one for all its samples.
     positions: range
+    #: The rows that the loader has read for it, by the place of their source in an `ArrayDataset`.
+    rows: GivenRows | None = None
 
     @classmethod
     def of(cls, epoch: Epoch, batch: int) -> Task:
@@ -66,6 +69,11 @@ class Maker:
             _blame(error, f"{self.argument}, given the samples at indices {indices}")
             raise
 
+    def counted(self, task: Task) -> tuple[Any, tuple[int, int]]:
+        """Return the batch, with the bytes read and the chunks decoded for it."""
+        counters = Counters()
+        return counters.call(self, task), (counters.bytes_read, counters.chunks_decoded)
+
     def _samples(self, task: Task) -> Any:
         samples: list[Any] = []
         made: dict[int, np.random.Generator] = {}
@@ -79,7 +87,7 @@ class Maker:
         token = SAMPLE_RNG.set(rng)
         try:
             try:
-                get = getter(self.dataset, task.indices)
+                get = getter(self.dataset, task.indices, given=task.rows)
             except Exception:
                 for index in task.indices:  # Find the sample at fault.
                     getter(self.dataset, [index])

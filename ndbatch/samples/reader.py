@@ -9,17 +9,24 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 
 from ndbatch import arguments
 from ndbatch.batch import DataBatch
 from ndbatch.batchify.stacking import is_tensor
 from ndbatch.plan import Epoch
+from ndbatch.reading.reader import Reader
 from ndbatch.samples.maker import Maker, Task
+from ndbatch.samples.stored import StoredSamples
 from ndbatch.samples.worker import Worker
 from ndbatch.sources import hdf5
-from ndbatch.spans.reader import Reader
-from ndbatch.workers import Died, Pool, Stuck, ThreadPool, Ticket
+from ndbatch.stats import count_read
+from ndbatch.workers import Call, Died, Stuck, ThreadPool
+
+if TYPE_CHECKING:
+    from ndbatch.workers.processes import ProcessPool
 
 # A new interpreter may take long to import a framework, whatever a batch may take.
 _STARTING_SECONDS = 120
@@ -47,67 +54,93 @@ class Workers:
             )
 
 
+class _Threads:
+    """Runs tasks as a `ProcessPool` does, on `size` threads."""
+
+    def __init__(self, maker: Maker, size: int) -> None:
+        self._maker, self._size, self._pool = maker, size, ThreadPool(size, daemon=True)
+        self.result, self.close = self._pool.result, self._pool.close
+
+    def start(self, timeout: float | None) -> None:
+        self._pool.start(self._size)
+
+    def submit(self, task: Task) -> Call[Any]:
+        return self._pool.submit(partial(self._maker.counted, task))
+
+
 class SampleReader:
     """Makes the batches of any epoch. It holds the workers, but no position."""
 
     def __init__(
-        self, maker: Maker, dataset: Any, deliver: Callable[[Any], Any], workers: Workers
+        self,
+        maker: Maker,
+        dataset: Any,
+        deliver: Callable[[Any], Any],
+        workers: Workers,
+        stored: StoredSamples,
     ) -> None:
+        self._stored = stored
         self._maker, self._dataset, self._deliver, self._workers = maker, dataset, deliver, workers
-        self._pool: Pool | None = None
+        self._pool: _Threads | ProcessPool | None = None
         self._pid = 0
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[Any], None, None]:
         """Yield the batches from `first` on, each in a list of its own."""
-        batches = range(first, epoch.batches)
+        tasks = self._stored.tasks(epoch, first)
         if not self._workers.count:
-            for batch in batches:
-                yield [self.one(epoch, batch)]
+            with closing(tasks):
+                for task in tasks:
+                    yield [self._deliver(self._maker(task))]
             return
-        ahead: deque[Ticket] = deque()
+        ahead: deque[Call[Any]] = deque()
         batch, pool = first, None
         try:
-            pool = self._started(epoch)
-            for batch in batches:
-                for later in range(batch, epoch.batches)[len(ahead) : self._workers.prefetch + 1]:
-                    ahead.append(pool.submit(Task.of(epoch, later)))
-                yield [self._deliver(pool.result(ahead.popleft(), self._workers.timeout))]
+            pool = self._started(epoch)  # Before any thread reads ahead, since it may fork.
+            for batch in range(first, epoch.batches):  # noqa: B007
+                ahead += map(pool.submit, islice(tasks, self._workers.prefetch + 1 - len(ahead)))
+                made, counts = pool.result(ahead.popleft(), self._workers.timeout)
+                count_read(*counts)
+                yield [self._deliver(made)]
+                del made
         except (Stuck, Died, KeyboardInterrupt) as error:
-            self.close()  # Asking again starts new workers.
+            self._end_workers()  # Asking again starts new workers.
             if isinstance(error, KeyboardInterrupt):
                 raise
             raise self._failure(error, Task.of(epoch, batch), batch) from None
         finally:
-            for ticket in ahead:
-                ticket.abandoned = True
+            for call in ahead:
+                call.cancel()
+            tasks.close()
             # Threads see the dataset as it is, and so may stay.
             if pool is self._pool and not (self._workers.persistent or self._workers.threads):
-                self.close()
+                self._end_workers()
 
     def one(self, epoch: Epoch, batch: int) -> Any:
         """Make one batch by itself, on this thread."""
         return self._deliver(self._maker(Task.of(epoch, batch)))
 
-    def forget(self) -> None:
-        """Do nothing, since no sample is made before its epoch starts."""
-
     def close(self) -> None:
-        """End the workers."""
+        """End the workers, and drop the rows that were kept."""
+        self._end_workers()
+        self._stored.close()
+
+    def _end_workers(self) -> None:
         if self._pool is not None:
             self._pool.close()
             self._pool = None
             self._end.detach()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(SampleReader(self._maker, self._dataset, self._deliver, self._workers))
+        stored = copy.copy(self._stored)
+        return vars(SampleReader(self._maker, self._dataset, self._deliver, self._workers, stored))
 
-    def _started(self, epoch: Epoch) -> Pool:
+    def _started(self, epoch: Epoch) -> _Threads | ProcessPool:
         if self._pool is not None and self._pid == os.getpid():  # A fork has no workers.
             return self._pool
         workers = self._workers
-        pool: Pool
+        pool: _Threads | ProcessPool
         if workers.threads:
-            pool = ThreadPool(self._maker, workers.count)
+            pool = _Threads(self._maker, workers.count)
         else:
             from ndbatch.workers.processes import ProcessPool, can_fork  # loky is slow to import.
 
@@ -127,7 +160,7 @@ class SampleReader:
         try:
             pool.start(workers.timeout and max(workers.timeout, _STARTING_SECONDS))
         except BaseException:
-            self.close()
+            self._end_workers()
             raise
         self._pid = os.getpid()
         return pool
@@ -174,10 +207,6 @@ class ArrayReader:
     def one(self, epoch: Epoch, batch: int) -> Any:
         """Read one batch by itself."""
         return self._unpacked([self._reader.one(epoch, batch)])[0]
-
-    def forget(self) -> None:
-        """Drop what was read of the next epoch."""
-        self._reader.forget()
 
     def close(self) -> None:
         """Close the files that the sources opened."""

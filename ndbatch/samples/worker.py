@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import os
 import random
@@ -67,7 +68,8 @@ class Worker:
 
     def __call__(self, task: Task) -> Any:
         """Make a batch. The first is made again if the dataset has made a generator for it."""
-        batch = self._seeded(task)
+        # Its transforms may write to the rows that came with it.
+        batch = self._seeded(copy.deepcopy(task) if self._first else task)
         if self._first:
             self._first, before, self._generators = False, self._generators, self._found()
             if not set(map(id, self._generators)) <= set(map(id, before)):
@@ -84,7 +86,7 @@ class Worker:
         for generator, seed in zip(self._generators, seeds[3:], strict=True):
             _seed(generator, seed)
         _seed_globals(*seeds[:3])
-        return self.maker(task)
+        return self.maker.counted(task)
 
 
 def _held(maker: Maker) -> Iterator[Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,10 +20,13 @@ from ndbatch.arrays import (
     DType,
     RowList,
     Rows,
+    count_below,
     is_number,
     numpy_dtype,
     picked,
+    pointers_for,
     rows_first,
+    run_edges,
     runs_of,
     spelled_out,
     unmasked,
@@ -36,10 +38,11 @@ from ndbatch.sources.behind import files_behind
 from ndbatch.sources.layouts import batch_axis
 from ndbatch.sources.libraries import is_from, package_of
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
-from ndbatch.sources.tiles import Tile, grid, tiles
-from ndbatch.sources.zarr_chunks import ChunkFiles, chunk_files
+from ndbatch.sources.zarr_chunks import open_chunks
 from ndbatch.sources.zarr_folders import Folder, anchored, is_zarr_array
-from ndbatch.storage import Piece
+from ndbatch.stats import count_read
+from ndbatch.storage.pieces import Piece
+from ndbatch.storage.tiles import Tile, grid, tiles
 from ndbatch.text import printable
 
 # One lock for all array-likes, since two of them can share a library that is not thread-safe, as
@@ -48,13 +51,12 @@ _LOCKS: dict[int, threading.RLock] = {}
 _thread = threading.local()
 # zarr holds about 2.5 KB of Python objects for each chunk of a read, however small the chunk is.
 _LEAST_CHUNK_BYTES = 2**12
-# Smaller chunk files are mostly Python's work, which threads cannot share.
-_THREADED_CHUNK_BYTES = 2**14
 _UNMASK = "Have it give them a value, as numpy's .filled(value) does."
 # An error that comes from inside one of these is about a file, unless it is about the index.
 _READERS = {"h5py", "netCDF4", "numcodecs", "zarr"}
 _WRONG_INDEX = (LookupError, MemoryError, NotImplementedError, TypeError)
 _LIBRARIES = {*_READERS, "anndata", "dask", "h5netcdf", "ndbatch", "xarray"}
+_CHUNKED_LIBRARIES = {"dask", "netCDF4", "xarray", "zarr"}
 _is_dask = is_from({"dask"}, {"Array"})
 is_xarray = is_from({"xarray"}, {"DataArray", "Variable"})
 
@@ -69,7 +71,7 @@ def inside_array_like() -> bool:
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def array_like_lock() -> Iterator[None]:
     """Keep other threads from reading any array-like."""
     outer = inside_array_like()
     with _LOCKS.setdefault(os.getpid(), threading.RLock()):
@@ -82,7 +84,7 @@ def alone() -> Iterator[None]:
 
 def answer(title: str, indexer: Any, key: Any, files: Sequence[File] = ()) -> Any:
     """Return `indexer[key]`, computed if it is lazy, unless one of the `files` behind it is cut."""
-    with alone():
+    with array_like_lock():
         for file in files:
             file.check()
         try:
@@ -113,7 +115,7 @@ def chunks_of(array: Any) -> Any:
 
 def open_array_like(title: str, array: Any, layout: str) -> Source:
     """Return the source for an array-like. It raises `SparseRows` for one that is not dense."""
-    with alone():
+    with array_like_lock():
         reader = _Reader(title, array, layout)
     source = _best_source(reader) if reader.declared else None
     if source is None and reader.follow_first_row():
@@ -133,7 +135,7 @@ def _is_damage(error: Exception) -> bool:
 
 def _best_source(reader: _Reader) -> Source | None:
     """Return a source that reads many rows at a time, if the object gives them as it should."""
-    with alone():
+    with array_like_lock():
         many = _ManyRows(reader)
     # An object that takes one row can answer an array of them with any error, or with its axes in
     # another order. A count that no other axis has shows the latter.
@@ -141,7 +143,8 @@ def _best_source(reader: _Reader) -> Source | None:
     if count > reader.spec.shape[0]:
         return None
     try:
-        many.take(np.arange(count))
+        if not many.takes_boxes_of(count):  # Whole rows may be far more than is ever wanted.
+            many.take(np.arange(count))
     except SparseRows:
         raise
     except OSError as error:
@@ -152,12 +155,8 @@ def _best_source(reader: _Reader) -> Source | None:
         return None
     except Exception:
         return None
-    if many.chunked and reader.axis == 0 and (files := chunk_files(reader.array)):
-        reader.files = files
-        threads = sys.maxsize if files.chunk_bytes >= _THREADED_CHUNK_BYTES else 1
-        many.hints = replace(many.hints, route="zarr's chunk files", threads=threads)
-        return many
-    return _SmallZarrChunks(reader) if _SmallZarrChunks.suits(reader, many) else many
+    chunks = many.chunked and open_chunks(reader.array, reader.axis, reader.box, reader.watched)
+    return chunks or many
 
 
 class _Reader:
@@ -173,8 +172,6 @@ class _Reader:
         self.declared = hasattr(array, "shape") and hasattr(array, "dtype")
         shape = tuple(map(int, array.shape)) if hasattr(array, "shape") else (len(array),)
         self.title, self.array, self.axis = title, array, batch_axis(title, shape, layout)
-        #: A faster way to many rows than indexing, if there is one.
-        self.files: ChunkFiles | None = None
         try:
             dtype = numpy_dtype(array.dtype if self.declared else object)
             # h5py declares a member that is an array in the dtype, and not in the shape.
@@ -206,8 +203,7 @@ class _Reader:
         self, rows: Rows | slice | int, shape: tuple[int, ...], box: tuple[slice, ...] = ()
     ) -> Array:
         """Return one row or many, or of those only a `box` on the other axes."""
-        values = self.files.read(rows, box) if self.files and not isinstance(rows, int) else None
-        values, typed = self._index(rows, box) if values is None else (values, True)
+        values, typed = self._index(rows, box)
         values = values if isinstance(rows, int) else np.moveaxis(values, self.axis, 0)
         if values.shape != shape or not self._fits(values, typed):
             raise ValueError(
@@ -217,19 +213,28 @@ class _Reader:
             )
         return values
 
+    def box(self, box: tuple[slice, ...]) -> Array:
+        """Return a box of it, with its axes as they are stored."""
+        rows, *others = sides = rows_first(box, self.axis)
+        values = self.get(rows, tuple(side.stop - side.start for side in sides), tuple(others))
+        return np.moveaxis(values, 0, self.axis)
+
     def _index(self, rows: Rows | slice | int, box: tuple[slice, ...] = ()) -> tuple[Array, bool]:
         """Return its answer, and whether that had a dtype of its own."""
         axis, listed = self.axis, isinstance(rows, np.ndarray)
         key = (*(box or [slice(None)] * axis)[:axis], rows, *box[axis:]) if axis or box else rows
-        with alone():
+        with array_like_lock():
             indexer = getattr(self.array, "oindex", self.array) if listed else self.array
-            if scipy.sparse.issparse(values := answer(self.title, indexer, key, self.watched)):
+            try:
+                values = answer(self.title, indexer, key, self.watched)
+            finally:  # It explains a failed read too.
+                for folder in self.watched if is_zarr_array(self.array) else ():
+                    assert isinstance(folder, Folder)
+                    sides = box or tuple(slice(0, length) for length in self.spec.shape[1:])
+                    own = np.array([rows]) if isinstance(rows, int) else rows
+                    folder.require_chunks((*sides[:axis], own, *sides[axis:]))
+            if scipy.sparse.issparse(values):
                 raise SparseRows(f"{self.title} gave sparse rows after dense ones")
-            for folder in self.watched if is_zarr_array(self.array) else ():
-                assert isinstance(folder, Folder)
-                sides = box or tuple(slice(0, length) for length in self.spec.shape[1:])
-                own = np.array([rows]) if isinstance(rows, int) else rows
-                folder.require_chunks((*sides[:axis], own, *sides[axis:]))
             return unmasked(self.title, values, _UNMASK), hasattr(values, "dtype")
 
     def _fits(self, values: Array, typed: bool) -> bool:
@@ -259,9 +264,18 @@ class _ManyRows(Source):
         chunks = chunks_of(array)
         chunks = chunks if isinstance(chunks, tuple) else ()
         chunk = max(1, chunks[axis]) if chunks[axis:] and isinstance(chunks[axis], int) else None
-        self._reader = reader
+        self._reader, self._library = reader, package_of(type(array)) in _CHUNKED_LIBRARIES
         self._tiles: list[Tile] = []
-        band = step = (chunk or 1) * spec.row_bytes
+        self._starts = starts = _chunk_starts(array, spec.shape, axis)
+        groups = RowGroups(chunk or 1)
+        if starts and not chunk:
+            first = starts[0]
+            groups = (
+                RowGroups(first.step)
+                if isinstance(first, range)
+                else RowGroups.at(np.append(first, spec.shape[0]))
+            )
+        band = step = groups.rows * spec.row_bytes
         boxed = len(chunks) == len(spec.shape) and all(type(n) is int and n > 0 for n in chunks)
         self._sides = rows_first(chunks, axis)[1:] if boxed else ()
         if boxed and hasattr(array, "oindex"):
@@ -272,19 +286,35 @@ class _ManyRows(Source):
             if band > JOB_BYTES and self._takes_boxes:
                 self._tiles, step = list(tiles(*sides, JOB_BYTES // size)), size
         hints = Hints(
-            f"indexing of a {type(array).__name__}, a span at a time",
+            f"indexing of a {type(array).__name__}",
             stable=getattr(array, "read_only", False) is True,
             foreign=True,
             threads=int(bool(chunk)),
             thread_bound=not chunk,
-            scratch_bytes=3 * max(JOB_BYTES, step),
+            work_bytes=3 * max(JOB_BYTES, step),
         )
-        groups, pieces = RowGroups(chunk or 1, band), [Piece(spec, chunk, sides=self._sides)]
+        groups, pieces = (
+            replace(groups, decoded_bytes=band),
+            [Piece(spec, chunk, sides=self._sides)],
+        )
         super().__init__(spec, hints, reads=reader.watched, groups=groups, pieces=pieces)
 
+        self.chunk_starts = starts[1:] if self._library else ()
+
+    def takes_boxes_of(self, count: int) -> bool:
+        """Say whether it is a library's, and gives one value of each of its first `count` rows."""
+        rank = len(self.spec.shape)
+        if not (self._library and rank > 1 and is_number(self.spec.dtype)):
+            return False
+        with suppress(IndexError, TypeError, ValueError):
+            self._reader.get(
+                np.arange(count), (count, *[1] * (rank - 1)), (slice(0, 1),) * (rank - 1)
+            )
+            return True
+        return False
+
     def take(self, rows: Rows) -> Dense:
-        values = self._reader.get(rows, (len(rows), *self.spec.shape[1:]))
-        return Dense(values.astype(self.spec.dtype, copy=False))
+        return Dense(self._get(rows).astype(self.spec.dtype, copy=False))
 
     def read_into(self, rows: RowList, out: Array) -> None:
         if len(self._tiles) < 2:
@@ -301,7 +331,7 @@ class _ManyRows(Source):
         found = []
         for low, high in runs_of(np.append(0, gaps.cumsum())):
             first, end = int(starts[low]), int(stops[high - 1])
-            line = np.ascontiguousarray(self._reader.get(slice(first, end), (end - first,)), dtype)
+            line = np.ascontiguousarray(self._get(range(first, end)), dtype)
             found.append(take_runs(line, starts[low:high] - first, stops[low:high] - first))
         return Dense(np.concatenate(found, dtype=dtype))
 
@@ -324,33 +354,50 @@ class _ManyRows(Source):
     def _read_tiles(self, rows: Rows, needed: Iterable[Tile], out: Array) -> None:
         for tile in needed:
             box, kept = tile.trimmed()
-            shape = (len(rows), *(side.stop - side.start for side in box))
-            tile.of(out)[...] = picked(self._reader.get(rows, shape, box), kept)
+            tile.of(out)[...] = picked(self._get(rows, box), kept)
 
-
-class _SmallZarrChunks(_ManyRows):
-    """zarr spends less on each chunk of a slice than on each chunk of a list of rows."""
-
-    def __init__(self, reader: _Reader) -> None:
-        super().__init__(reader)
-        self.hints = replace(self.hints, dear_calls=True)
-
-    @staticmethod
-    def suits(reader: _Reader, source: Source) -> bool:
-        """A slice holds all the rows of its chunks, so those must have a known, small size."""
-        small = source.groups is not None and source.groups.decoded_bytes <= JOB_BYTES // 2
-        return (
-            package_of(type(reader.array)) == "zarr" and small and not source.spec.dtype.hasobject
+    def _get(self, rows: RowList, box: tuple[slice, ...] = ()) -> Array:
+        """Read ascending rows. The libraries spend less on a slice than on a list of its rows."""
+        first, count = int(rows[0]), len(rows)
+        run = self._library and rows[-1] - first == count - 1
+        sides = box or tuple(slice(0, length) for length in self.spec.shape[1:])
+        shape = (count, *(side.stop - side.start for side in sides))
+        values = self._reader.get(
+            slice(first, first + count) if run else spelled_out(rows), shape, box
         )
+        chunks = 0
+        if self._starts:
+            ends = (np.array([side.start + 1, side.stop]) for side in sides)
+            chunks = math.prod(int(np.ptp(e)) + 1 for e in map(count_below, self._starts[1:], ends))
+            chunks *= len(run_edges(count_below(self._starts[0], spelled_out(rows) + 1))) - 1
+        count_read(values.nbytes, chunks)
+        return values
 
-    def take(self, rows: Rows) -> Dense:
-        assert self.groups is not None
-        if (np.diff(self.groups.of(rows)) > 1).any():  # A slice would decode the chunks between.
-            return super().take(rows)
-        first, count = int(rows[0]), int(rows[-1] - rows[0]) + 1
-        values = self._reader.get(slice(first, first + count), (count, *self.spec.shape[1:]))
-        values = values.take(rows - first, 0) if len(rows) < count else values
-        return Dense(values.astype(self.spec.dtype, copy=False))
+
+def _chunk_starts(array: Any, shape: tuple[int, ...], axis: int) -> tuple[RowList, ...]:
+    """Return where an array-like's chunks start on each axis, rows first, if it tells."""
+    chunks = chunks_of(array)
+    if chunks is None and is_xarray(array) and not is_loaded(array):
+        sides = array.encoding.get("preferred_chunks") or {}
+        chunks = sides and tuple(map(sides.get, array.dims, array.shape))
+    elif package_of(type(array)) == "netCDF4" and hasattr(array, "chunking"):
+        chunks = array.chunking()
+    if not isinstance(chunks, tuple | list) or len(chunks) != len(shape) or not all(shape):
+        return ()
+    starts: list[RowList] = []
+    for side, length in zip(rows_first(tuple(chunks), axis), shape, strict=True):
+        if type(side) is int and side > 0:
+            starts.append(range(0, length, side))
+        elif isinstance(side, tuple) and sum(side) == length:  # dask lists each chunk's length.
+            starts.append(np.unique(pointers_for(np.array(side)))[:-1])
+        else:
+            return ()
+    return tuple(starts)
+
+
+def is_loaded(array: Any) -> bool:
+    """Say whether an xarray array's values are a numpy array."""
+    return isinstance(getattr(array, "variable", array)._data, np.ndarray)
 
 
 class _RowByRow(Source):
@@ -365,4 +412,5 @@ class _RowByRow(Source):
         taken = np.empty((len(rows), *self.spec.shape[1:]), self.spec.dtype)
         for place, row in enumerate(rows.tolist()):
             taken[place, ...] = self._reader.get(row, self.spec.shape[1:])
+        count_read(taken.nbytes)
         return Dense(taken)

@@ -16,6 +16,7 @@ from ndbatch.columns import Column, UnevenSpec
 from ndbatch.limits import require_memory
 from ndbatch.sources.memory.categorical import CategoricalSource
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
+from ndbatch.stats import count_read
 
 
 def join(sources: Sequence[Source], noun: str = "files", *, direct: bool = False) -> Source:
@@ -92,10 +93,8 @@ class _Grouped(_Joined):
 
     def __init__(self, sources: Sequence[Source], hints: Hints) -> None:
         # A job's rows are held once as they are read, and once end to end.
-        scratch = hints.scratch_bytes + 2 * JOB_BYTES
-        super().__init__(
-            sources, replace(hints, threads=max(1, hints.threads), scratch_bytes=scratch)
-        )
+        work = hints.work_bytes + 2 * JOB_BYTES
+        super().__init__(sources, replace(hints, threads=max(1, hints.threads), work_bytes=work))
         counts, groups = [s.spec.shape[0] for s in self._sources], list(map(_groups, self._sources))
         count = sum(rows // own.rows for rows, own in zip(counts, groups, strict=True))
         remedy = "If the inputs are not that large, one of them is damaged: write it again."
@@ -103,6 +102,9 @@ class _Grouped(_Joined):
         starts = map(np.add, map(_group_starts, counts, groups), self._first_rows)
         decoded = max((s.groups.decoded_bytes for s in self._sources if s.groups), default=0)
         self.groups = RowGroups.at(np.concatenate([*starts, self._first_rows[-1:]]), decoded)
+        self.chunk_starts = max(
+            sources, key=lambda s: s.groups.decoded_bytes if s.groups else 0
+        ).chunk_starts
 
     def take(self, rows: Rows) -> Column:
         columns = [source.take(spelled_out(own)) for source, own, _ in self._split(rows)]
@@ -129,7 +131,9 @@ class _Grouped(_Joined):
                 if isinstance(own, range)
                 else own - first
             )
-            yield self._sources[owner], own, stretch
+            if (source := self._sources[owner]).hints.paged and not source.groups:
+                count_read(source.spec.bytes_of(own))
+            yield source, own, stretch
 
 
 def _groups(source: Source) -> RowGroups:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import DType, rows_first
-from ndbatch.sources.array_like import alone, answer, is_xarray, open_array_like
+from ndbatch.sources.array_like import answer, array_like_lock, is_xarray, open_array_like
 from ndbatch.sources.behind import files_behind
 from ndbatch.sources.libraries import is_from
 from ndbatch.sources.meaning import Axis, Categories, Columns, Meaning, Units
@@ -67,7 +67,7 @@ def open_netcdf4(title: str, variable: Any, layout: str) -> Source:
 
 def meaning_in_netcdf4(variable: Any, axis: int, labels: bool) -> Meaning:
     """Return the meaning of a netCDF4 variable with its rows on `axis`."""
-    with alone():
+    with array_like_lock():
         attributes, packing = _attributes(variable), None
         axes = tuple(_axis(each, labels) for each in rows_first(variable.get_dims(), axis)[1:])
         if isinstance(dtype := variable.dtype, np.dtype):

@@ -9,16 +9,17 @@ from collections.abc import Hashable
 import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, index_dtype, pointers_for
-from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RaggedRows, RaggedSpec
-from ndbatch.sources.hdf5.handle import stamp
-from ndbatch.sources.hdf5.memory_map import map_bytes
+from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec
+from ndbatch.sources.memory.columns import ColumnSource
 from ndbatch.sources.memory.csr import check_indices, check_pointers
 from ndbatch.sources.outline import Outline
-from ndbatch.sources.pages import request_from_map
 from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.ragged import ragged_source
 from ndbatch.sources.strided import Reshape, Strided
+from ndbatch.storage.bytes import stamp
+from ndbatch.storage.pages import map_bytes, request_from_map
 
-_HINTS = Hints("memory map of its cache", paged=True, stable=True, threads=2)
+_HINTS = Hints("memory map of its cache", paged=True, stable=True, threads=2, cached=True)
 
 
 class MappedFile:
@@ -60,6 +61,9 @@ class MappedFile:
                 ".cache() again."
             )
 
+    def stamp(self) -> None:
+        """It needs none, since `check` refuses any change."""
+
     def close(self) -> None:
         """Its map ends with the last array that uses it."""
 
@@ -85,31 +89,15 @@ class MappedArray(Strided):
         return request_from_map(reshape(self._array), starts, stops)
 
 
-class MappedRagged(Source):
-    """Rows of these `lengths`."""
-
-    spec: RaggedSpec
-
-    def __init__(self, file: MappedFile, lengths: Rows, outline: Outline) -> None:
-        pointers, trailing = pointers_for(lengths), outline.shape[2:]
-        shape = (len(lengths), int(lengths.max()), *trailing)
-        pad_value = np.array(outline.pad_value, outline.dtype)
-        super().__init__(
-            RaggedSpec(shape, outline.dtype, pointers, pad_value), _HINTS, reads=[file]
-        )
-        values = file.array(outline.dtype).reshape(pointers[-1], *trailing)
-        self._rows = RaggedRows(values, pointers[:-1], pointers[1:], pad_value)
-
-    def take(self, rows: Rows) -> Column:
-        self.check()
-        return self._rows.take(rows)
-
-    def request(self, starts: Rows, stops: Rows) -> int:
-        pointers = self.spec.pointers
-        return request_from_map(self._rows.values, pointers[starts], pointers[stops])
+def mapped_ragged(file: MappedFile, lengths: Rows, outline: Outline) -> Source:
+    """Return rows of these `lengths`."""
+    pointers = pointers_for(lengths)
+    values = file.array(outline.dtype).reshape(pointers[-1], *outline.shape[2:])
+    rows = ragged_source(values, pointers, np.array(outline.pad_value, outline.dtype))
+    return ColumnSource(rows.spec, rows.column, _HINTS, [file])
 
 
-class MappedMatrix(Source):
+class MappedMatrix(ColumnSource):
     """Sparse rows of these `lengths`, whose indices are sorted and have no duplicates."""
 
     spec: CsrSpec
@@ -119,26 +107,19 @@ class MappedMatrix(Source):
     ) -> None:
         pointers = pointers_for(lengths)
         pointers = pointers.astype(index_dtype(pointers[-1], *outline.shape))
-        super().__init__(
-            spec := CsrSpec(outline.shape, outline.dtype, pointers, outline.sparse_class),
-            _HINTS,
-            reads=files,
-        )
+        spec = CsrSpec(outline.shape, outline.dtype, pointers, outline.sparse_class)
         data, indices = (
             files[0].array(spec.working_dtype),
             files[1].array(index_dtype(spec.shape[1])),
         )
         check_pointers(title, pointers, spec.shape[0], min(len(data), len(indices)))
-        self._title, self._rows = title, Csr(spec, data, indices, pointers, canonical=True)
+        super().__init__(spec, Csr(spec, data, indices, pointers, canonical=True), _HINTS, files)
+        self._title = title
 
     def take(self, rows: Rows) -> Column:
-        self.check()
-        column = self._rows.take(rows)
+        column = super().take(rows)
+        assert isinstance(column, Csr)
         indices = column.indices
         if len(indices) and indices.view(f"u{indices.itemsize}").max() >= self.spec.shape[1]:
             check_indices(self._title, indices, self.spec.shape[1])  # Negative ones look large.
         return column
-
-    def request(self, starts: Rows, stops: Rows) -> int:
-        runs = self.spec.offsets(starts), self.spec.offsets(stops)
-        return sum(request_from_map(a, *runs) for a in (self._rows.data, self._rows.indices))

@@ -11,7 +11,7 @@ from ndbatch.arrays import Array, Rows, is_number, native, pointers_for
 from ndbatch.columns import Csr, CsrSpec, dense_array
 from ndbatch.sources.memory.csr import check_form, check_indices, check_pointers
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
-from ndbatch.storage import Piece
+from ndbatch.storage.pieces import Piece
 
 # A row can lie across two chunks, so the chunk at a group's edge is decoded for both groups. With
 # this many chunks in a group, that adds a quarter at most.
@@ -56,7 +56,7 @@ class MatrixSource(Source):
             size = min(values, int(pointers[-1])) * max(data.dtype.itemsize, indices.dtype.itemsize)
             groups = replace(RowGroups.of_values(pointers, values), decoded_bytes=size)
             # An array's stored, decoded and unshuffled chunks, beside the job's rows.
-            hints = replace(hints, scratch_bytes=5 * max(JOB_BYTES, size))
+            hints = replace(hints, work_bytes=5 * max(JOB_BYTES, size))
         else:
             hints = replace(hints, threads=0, holds_gil=True)
         super().__init__(

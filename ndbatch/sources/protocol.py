@@ -14,7 +14,7 @@ from ndbatch.allocation import stretches
 from ndbatch.arrays import Array, RowList, Rows, picked, ranges, spelled_out
 from ndbatch.columns import Column, RowSpec, dense_array
 from ndbatch.sources.meaning import Meaning
-from ndbatch.storage import Piece
+from ndbatch.storage.pieces import Piece
 
 #: About how much a source with row groups is asked to decode at once. It bounds a job's time and
 #: memory, and is large enough to hide the Python around it.
@@ -69,7 +69,7 @@ class Hints:
     in_memory: bool = False
     #: Whether `Source.request` can fetch its rows ahead.
     paged: bool = False
-    #: Whether the values cannot change, so that they may be cached from one epoch to the next.
+    #: Whether the values cannot change, so that they may be kept from one epoch to the next.
     stable: bool = False
     #: Whether reading runs the user's own object.
     foreign: bool = False
@@ -80,10 +80,12 @@ class Hints:
     thread_bound: bool = False
     #: Whether a gather from it is mostly Python's work, which threads cannot share.
     holds_gil: bool = False
-    #: Whether each read has a cost of its own, so that larger jobs help on one thread too.
-    dear_calls: bool = False
+    #: Whether it is a cache, which is dealt into piles if the page cache cannot hold it.
+    cached: bool = False
+    #: The most pieces of a join that each decode the same chunks for themselves.
+    sharers: int = 1
     #: The memory that one job needs beside the buffer.
-    scratch_bytes: int = 0
+    work_bytes: int = 0
     #: The most batches that are worth gathering from it at once.
     most_batches: int = 256
 
@@ -100,8 +102,9 @@ class Hints:
             threads=max(each.threads for each in hints),
             thread_bound=any(each.thread_bound for each in hints),
             holds_gil=any(each.holds_gil for each in hints),
-            dear_calls=all(each.dear_calls for each in hints),
-            scratch_bytes=max(each.scratch_bytes for each in hints),
+            cached=all(each.cached for each in hints),
+            sharers=max(each.sharers for each in hints),
+            work_bytes=max(each.work_bytes for each in hints),
             most_batches=min(each.most_batches for each in hints),
         )
 
@@ -120,7 +123,10 @@ class File(Protocol):
 
     @property
     def notices_writes(self) -> bool:
-        """Whether `check` can tell that it has been rewritten."""
+        """Whether `check` or `stamp` can tell that it has been rewritten."""
+
+    def stamp(self) -> Hashable:
+        """Return what changes when it is rewritten in a way that `check` allows."""
 
     def check(self) -> None:
         """Raise if it has been closed, cut short or rewritten."""
@@ -139,6 +145,8 @@ class Source(ABC):
     #: What its opener found the numbers to stand for. Ask `sources.meaning_of`, which also knows
     #: the formats that keep this apart from their values.
     meaning = Meaning()
+    #: Where its chunks start on each later axis, if `read_crop` decodes only those that it needs.
+    chunk_starts: Sequence[RowList] = ()
 
     def __init__(
         self,
@@ -218,8 +226,13 @@ class Source(ABC):
 
     @property
     def notices_writes(self) -> bool:
-        """Whether `check` can tell of each of its files that it has been rewritten."""
-        return all(file.notices_writes for file in self._files)
+        """Whether it is in files, and would notice if any of them were rewritten."""
+        return bool(self._files) and all(file.notices_writes for file in self._files)
+
+    @final
+    def stamp(self) -> Hashable:
+        """Return what changes when its files are rewritten, where that is no error."""
+        return tuple(file.stamp() for file in self._open_files)
 
     @final
     def check(self, *, closed_files: bool = False) -> None:

@@ -13,6 +13,7 @@ from ndbatch.casting import concatenated, filler, from_lists
 from ndbatch.columns import RaggedRows, RaggedSpec
 from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.memory.columns import ColumnSource
+from ndbatch.sources.protocol import Hints
 
 
 class Ragged:
@@ -106,4 +107,4 @@ def ragged_source(values: Array, pointers: Rows, pad_value: Array) -> ColumnSour
     shape = (len(pointers) - 1, int(np.diff(pointers).max(initial=0)), *values.shape[1:])
     column = RaggedRows(values, pointers[:-1], pointers[1:], pad_value)
     spec = RaggedSpec(shape, values.dtype, pointers, pad_value)
-    return ColumnSource(spec, column, "in memory, ragged")
+    return ColumnSource(spec, column, Hints("in memory, ragged", in_memory=True))

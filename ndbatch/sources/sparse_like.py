@@ -14,6 +14,7 @@ from ndbatch.sources.array_like import SparseRows, answer, chunks_of, open_array
 from ndbatch.sources.behind import files_behind
 from ndbatch.sources.memory.csr import check_form, check_indices
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
+from ndbatch.stats import count_read
 
 # Without chunks to go by, the rows are counted this many at a time.
 _COUNTED_ROWS = 2**10
@@ -47,11 +48,11 @@ class _SparseLike(Source):
         spec = CsrSpec(shape, native(matrix.dtype), pointers_for(np.concatenate(lengths)))
         size = int(spec.run_bytes(edges[:-1], edges[1:]).max()) if chunks else 0
         hints = Hints(
-            f"indexing of a sparse {type(array).__name__}, a span at a time",
+            f"indexing of a sparse {type(array).__name__}",
             foreign=True,
             threads=int(bool(chunks)),
             thread_bound=not chunks,
-            scratch_bytes=3 * max(JOB_BYTES, size),
+            work_bytes=3 * max(JOB_BYTES, size),
         )
         groups = RowGroups.at(edges, size) if chunks else RowGroups(1)
         super().__init__(spec, hints, reads=self._watched, groups=groups)
@@ -64,6 +65,9 @@ class _SparseLike(Source):
                 "after changing it."
             )
         check_indices(self._title, indices := matrix.indices[: pointers[-1]], self.spec.shape[1])
+        assert self.groups is not None
+        chunks = len(np.unique(self.groups.of(rows))) if self.groups.edges is not None else 0
+        count_read(self.spec.bytes_of(rows), chunks)
         return self.spec.column(matrix.data[: pointers[-1]].copy(), indices.copy(), pointers)
 
     def _matrix(self, rows: Rows | slice) -> Any:

@@ -11,7 +11,7 @@ from ndbatch.arrays import Array, Rows, picked
 from ndbatch.columns import Dense, DenseSpec
 from ndbatch.columns.memory import gather_crop, window_gatherer
 from ndbatch.sources.protocol import Crop, Source
-from ndbatch.storage import Piece
+from ndbatch.storage.pieces import Piece
 
 #: Returns a numpy view of an array.
 Reshape = Callable[[Array], Array]

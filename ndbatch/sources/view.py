@@ -6,14 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column, Dense, DenseSpec, RowSpec, dense_array
 from ndbatch.lazy import cached_property
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.protocol import Crop, Source
-from ndbatch.storage import Piece
+from ndbatch.storage.pieces import Piece
 
 #: As `Source.window_gatherer`.
 Gatherer = Callable[[int], Callable[[Rows], Array]]
@@ -31,6 +30,11 @@ class RowMap(ABC):
     def lead(self) -> tuple[int, ...]:
         """The axes that a row has before those of a stored row."""
         return ()
+
+    @property
+    def ordered(self) -> bool:
+        """Whether its rows only ascend in storage, or only descend."""
+        return False
 
     @abstractmethod
     def stored(self, rows: Rows) -> Rows:
@@ -111,15 +115,3 @@ class SourceView:
         if self.row_map is None or not self.row_map.lead:
             return column
         return Dense(dense_array(column).reshape(len(rows), *self.spec.shape[1:]))
-
-    def single_call(
-        self, take: Callable[[Rows], Any], gatherer: Gatherer | None, rows: Rows
-    ) -> tuple[Rows, Callable[[Rows], Array]] | None:
-        """Return a number for each of some dense `rows`, and what makes rows of those numbers."""
-        if self.finish is not None or self.crop is not None:
-            return None
-        if (row_map := self.row_map) is None or not row_map.lead:
-            return rows if row_map is None else row_map.stored(rows), lambda own: take(own).values
-        if not gatherer or not (found := row_map.unbroken(rows)) or len(found[1]):
-            return None
-        return found[0], gatherer(row_map.length)

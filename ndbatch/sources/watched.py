@@ -15,9 +15,9 @@ from pathlib import Path
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column
 from ndbatch.memmaps import whole_of
-from ndbatch.sources.pages import map_of
 from ndbatch.sources.protocol import File, Source
 from ndbatch.sources.strided import Reshape, Strided
+from ndbatch.storage.pages import map_of
 
 
 class _Watched:
@@ -31,6 +31,9 @@ class _Watched:
 
     def close(self) -> None:
         """Leave it open."""
+
+    def stamp(self) -> None:
+        """It has none."""
 
     def _require(self, size: int) -> None:
         if size < self._least:

@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from ndbatch.arrays import Array
-from ndbatch.sources.frames import guard_numcodecs
 from ndbatch.sources.libraries import is_from
 from ndbatch.sources.protocol import File
+from ndbatch.storage.bytes import LocalFile, local_stamp
+from ndbatch.storage.frames import guard_numcodecs
 
 is_zarr_array = is_from({"zarr"}, {"Array"})
 _is_zarr = is_from({"zarr"}, {"Array", "Group"})
@@ -57,7 +58,7 @@ def watched_folders(title: str, item: Any) -> list[File]:
 class Folder:
     """The folder at `path`, as zarr will find it."""
 
-    held_open, notices_writes = True, False
+    held_open = notices_writes = True
 
     def __init__(self, title: str, item: Any, path: str) -> None:
         self._title, self._item, self._path, self._since = title, item, path, time.time_ns()
@@ -67,7 +68,7 @@ class Folder:
         if not found:
             raise self._changed("is not there")
         self._file = found[0]
-        self._stamp, self._metadata = _stamp(self._file), Path(self._file).read_bytes()
+        self._stamp, self._metadata = LocalFile(self._file).stamp(), Path(self._file).read_bytes()
         self._folder = os.stat(path)
         # One chunk stands for all, of which there may be millions.
         self._chunk = _a_chunk(path) if is_zarr_array(item) and item.read_only else None
@@ -75,7 +76,7 @@ class Folder:
     def check(self) -> None:
         """Raise if it is gone, or is another array. It may have grown, or have new attributes."""
         try:
-            stamp = _stamp(self._file)
+            stamp = LocalFile(self._file).stamp()
             metadata = self._metadata if stamp == self._stamp else Path(self._file).read_bytes()
         except OSError:
             raise self._changed("is not there") from None
@@ -96,6 +97,7 @@ class Folder:
 
         A writable array may rightly lose one, since zarr removes a chunk that is set to the fill.
         """
+        self.check()
         array = self._item
         try:
             sides = getattr(array, "shards", None) or array.chunks
@@ -117,7 +119,7 @@ class Folder:
 
     def _may_have_lost(self, key: str) -> bool:
         """Say whether a chunk's folder has changed, and no growth or new attribute explains it."""
-        above = next(each for each in Path(key).parents if Path(self._path, each).exists())
+        above = next((p for p in Path(key).parents if Path(self._path, p).exists()), "")
         written = (name for name in _METADATA if Path(self._path, name).exists())
         return self._is_newer(str(above)) and not any(map(self._is_newer, written))
 
@@ -126,6 +128,19 @@ class Folder:
             return os.stat(os.path.join(self._path, name)).st_mtime_ns > self._since
         except FileNotFoundError:
             return True
+
+    def stamp(self) -> int:
+        """Return a hash of its files' stamps. Another handle may write a read-only array."""
+        total, folders = 0, [self._path]
+        with suppress(OSError):  # The read itself will say what is wrong.
+            for folder in folders:
+                with os.scandir(folder) as entries:
+                    for entry in entries:
+                        if entry.is_dir():
+                            folders.append(entry.path)
+                        else:
+                            total += hash((entry.path, local_stamp(entry.stat())))
+        return total
 
     def close(self) -> None:
         """It holds nothing open."""
@@ -154,11 +169,6 @@ def _chunks_with(places: Array | slice, side: int) -> Iterable[int]:
     if isinstance(places, slice):
         return range(places.start // side, -(-places.stop // side))
     return set((places // side).tolist())
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    stat = os.stat(path)
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _continues(before: bytes, after: bytes, shape: tuple[int, ...]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Array
-from ndbatch.sources.array_like import alone, answer, open_array_like
+from ndbatch.sources.array_like import answer, array_like_lock, open_array_like
 from ndbatch.sources.libraries import is_from, package_of
 from ndbatch.sources.matrix import MatrixSource
 from ndbatch.sources.memory.categorical import CategoricalSource
@@ -38,7 +38,7 @@ def open_zarr_group(title: str, value: Any, layout: str) -> Source:
             f"AnnData CSR matrix or column. {remedy if kind else 'Pass one of its arrays.'}"
         )
     data, indices = (open_array_like(title, group[name], "N") for name in ("data", "indices"))
-    with alone():
+    with array_like_lock():
         shape, stored = tuple(map(int, group.attrs["shape"])), group["indptr"]
         check_form(title, shape, layout)
         check_pointer_count(title, stored.shape, shape[0])
@@ -61,7 +61,7 @@ def unwrapped(value: Any) -> Any:
 def _column(title: str, group: Any, kind: str) -> Source:
     """Return the source for a categorical or a nullable column."""
     named = f"{title}, zarr group {group.path!r},"
-    with alone():
+    with array_like_lock():
         if kind == "categorical":
             names = group["categories"]
             count = (names["values"] if _is_group(names) else names).shape[0]

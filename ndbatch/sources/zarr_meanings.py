@@ -14,7 +14,7 @@ from typing import Any
 
 from ndbatch.arrays import rows_first
 from ndbatch.sources.annotations import Tree, coded_fields, columns_in
-from ndbatch.sources.array_like import alone
+from ndbatch.sources.array_like import array_like_lock
 from ndbatch.sources.meaning import Axis, Meaning, Units
 from ndbatch.sources.packing import SCALING, Packing
 from ndbatch.sources.zarr_folders import folder_of, is_zarr_array, watched_folders
@@ -26,7 +26,7 @@ _REACH = 2
 
 def meaning_of(title: str, value: Any, axis: int, labels: bool) -> Meaning:
     """Return the meaning of `value`, if its rows are on `axis`, with or without its `labels`."""
-    with alone():
+    with array_like_lock():
         item = unwrapped(value)
         tree, meaning = _tree(title, item), Meaning()
         if is_zarr_array(item):

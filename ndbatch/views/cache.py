@@ -7,8 +7,7 @@ import hashlib
 import json
 import os
 import shutil
-import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,12 @@ from typing import Any
 
 from ndbatch.arrays import holds_numbers
 from ndbatch.columns import Column, CsrSpec
+from ndbatch.reading.rows import scan_view
+from ndbatch.reading.store import sampled_share
 from ndbatch.sources import SourceView
-from ndbatch.sources.hdf5.handle import absolute, stamp
-from ndbatch.spans.scan import scan_view
-from ndbatch.spans.sparse_shares import sampled_share
+from ndbatch.sources.hdf5.handle import absolute
+from ndbatch.storage.bytes import stamp
+from ndbatch.text import progress_bar
 from ndbatch.views.copies import Copy, CopyFolder
 from ndbatch.views.open import open_recipes
 from ndbatch.views.recipe import Recipe
@@ -105,8 +106,11 @@ def _build(copy: CopyFolder, recipe: Recipe, files: list[str] | None) -> None:
             raise OSError(errno.ENOSPC, lack)
 
         def columns() -> Generator[Column, None, None]:
-            with closing(scan_view(view)) as blocks:
-                yield from _with_progress(blocks, len(recipe.rows))
+            bar = progress_bar("caching", len(recipe.rows), "row", delay=0)
+            with closing(scan_view(view)) as blocks, bar as advance:
+                for column in blocks:
+                    yield column
+                    advance(column.count())
             if _state(recipe, files) != copy.state:
                 raise OSError(f"{recipe.name} changed while it was cached. Open it again.")
 
@@ -121,15 +125,3 @@ def _expected_bytes(view: SourceView) -> int:
         return size
     whole = stored.bytes_of(rows) * spec.shape[0] / len(rows)
     return min(size, int(whole * sampled_share(view.source, rows)))
-
-
-def _with_progress(blocks: Iterator[Column], rows: int) -> Iterator[Column]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield from blocks
-        return
-    from tqdm import tqdm
-
-    with tqdm(desc="caching", total=rows, unit="row", unit_scale=True) as bar:
-        for column in blocks:
-            yield column
-            bar.update(column.count())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -25,10 +26,12 @@ from ndbatch.views.stored import Stored, Wanted
 from ndbatch.views.unpack import Part
 from ndbatch.views.windows import Pad
 
-# Up to this many inputs hold their files open, and may be gathered from without a buffer.
+# Up to this many inputs may be gathered from without a buffer.
 _FEW_INPUTS = 16
 # Choices of one view's rows are joined as a list, up to this many.
 _LISTED_ROWS = 2**24
+# A join of joins that is this deep is made flat, or to read or pickle it would exhaust the stack.
+_MOST_DEPTH = 8
 
 
 def concatenated(recipes: Sequence[Recipe], join: str | None) -> Recipe:
@@ -41,9 +44,9 @@ def concatenated(recipes: Sequence[Recipe], join: str | None) -> Recipe:
     # Reading goes fastest in storage order, so any other is applied to the joined rows instead.
     ascending, moved = zip(*(recipe.ascending() for recipe in recipes), strict=True)
     stored = _Concat(ascending, join)
+    starts, stored = pointers_for(stored.segments), stored.flattened()
     recipe = replace(Recipe.of(stored), segments=_segments(recipes))
     if any(places is not None for places in moved):
-        starts = pointers_for(stored.segments)
         order = (
             range(len(r.rows)) if p is None else p for r, p in zip(recipes, moved, strict=True)
         )
@@ -68,11 +71,20 @@ def _one_source(recipes: Sequence[Recipe]) -> bool:
     """Say whether these are only other rows of one view, and few enough to list."""
     first = recipes[0]
     same = (
-        r.stored is first.stored and r.crop is first.crop and r.steps is first.steps
+        r.stored is first.stored and _same(r.crop, first.crop) and _same(r.steps, first.steps)
         for r in recipes
     )
     few = sum(len(recipe.rows) for recipe in recipes) <= _LISTED_ROWS
     return len(recipes) > 1 and all(same) and few and not any(recipe.windows for recipe in recipes)
+
+
+def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Compare crops or steps. Arrays and steps count as the same only if they are one object."""
+    pairs = zip(first, second, strict=False)
+    plain = (
+        a is b or (type(a) is type(b) and type(a) in (int, range) and a == b) for a, b in pairs
+    )
+    return len(first) == len(second) and all(plain)
 
 
 def _rows_of_one(recipes: Sequence[Recipe]) -> Recipe:
@@ -150,6 +162,7 @@ def _shared_columns(recipes: Sequence[Recipe]) -> Sequence[Recipe]:
 class _Concat(Stored):
     def __init__(self, recipes: Sequence[Recipe], how: str | None) -> None:
         self._recipes, self._how = recipes, how
+        self._depth: int = 1 + max(getattr(recipe.stored, "_depth", 0) for recipe in recipes)
         self._inputs = [Derived(_packed(recipe)) for recipe in recipes]
         self.tabular = _tables(recipes)
         self.paths = tuple(path for recipe in recipes for path in recipe.stored.paths)
@@ -159,6 +172,24 @@ class _Concat(Stored):
         super().__init__(
             f"concat of {len(recipes)} inputs", self.join.outline, segments, self.join.unpack
         )
+
+    def flattened(self) -> _Concat:
+        """Return it, or if it is deep the same rows as one join of the inputs of its inputs."""
+        if self._depth < _MOST_DEPTH:
+            return self
+        recipes = [each for recipe in self._recipes for each in self._inputs_of(recipe)]
+        with suppress(ValueError):  # Pieces may agree with their own join, and not with each other.
+            if (flat := _Concat(recipes, self._how)).outline.dtype == self.outline.dtype:
+                return flat
+        return self
+
+    def _inputs_of(self, recipe: Recipe) -> Iterator[Recipe]:
+        inner = recipe.stored
+        if not (isinstance(inner, _Concat) and recipe.bare and inner._how == self._how):
+            yield recipe
+            return
+        for each in inner._recipes:
+            yield from self._inputs_of(each)
 
     @cached_property
     def join(self) -> Join:
@@ -174,12 +205,16 @@ class _Concat(Stored):
         return self.join.outline.meaning
 
     def open(self, title: str, wanted: Wanted) -> Source:
-        sources = []
+        sources, (files, more) = [], divmod(wanted.held_files, len(self._inputs))
         for place, each in enumerate(self._inputs):
-            own = replace(wanted, held_open=wanted.held_open and place < _FEW_INPUTS)
+            own = replace(wanted, held_files=files + (place < more))
             source = each.open(title, self.join.wanted_of(place, own))
             sources.append(self.join.made_alike(title, place, source, wanted))
-        return join_sources(sources, "inputs", direct=len(sources) <= _FEW_INPUTS)
+        joined = join_sources(sources, "inputs", direct=len(sources) <= _FEW_INPUTS)
+        sharers = max(Counter(recipe.stored.identity for recipe in self._recipes).values())
+        if sharers > 1 and joined not in sources:
+            joined.hints = replace(joined.hints, sharers=sharers * joined.hints.sharers)
+        return joined
 
     def origin(self) -> Origin:
         names, files = zip(*(each.origin() for each in self._inputs), strict=True)

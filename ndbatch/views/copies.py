@@ -20,13 +20,13 @@ import numpy as np
 from ndbatch.arrays import Array, index_dtype
 from ndbatch.columns import Column, Csr, DenseSpec, RaggedRows, dense_array
 from ndbatch.sources import Source
-from ndbatch.sources.hdf5.handle import stamp
-from ndbatch.sources.mapped_file import MappedArray, MappedFile, MappedMatrix, MappedRagged
+from ndbatch.sources.mapped_file import MappedArray, MappedFile, MappedMatrix, mapped_ragged
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
+from ndbatch.storage.bytes import stamp
 from ndbatch.views.recipe import Recipe
 from ndbatch.views.stored import Stored, Wanted, narrowed
-from ndbatch.workers import Call, Crew
+from ndbatch.workers import Call, ThreadPool
 
 _FORMAT = 1
 # File systems keep times in steps, of up to 2 seconds. A write must not fall in the build's own.
@@ -102,20 +102,20 @@ class CopyFolder:
             return MappedArray(files[0], DenseSpec(outline.shape, outline.dtype))
         lengths = files.pop().array(np.dtype(np.int64))
         if outline.kind == "ragged":
-            return MappedRagged(files[0], lengths, outline)
+            return mapped_ragged(files[0], lengths, outline)
         return MappedMatrix(title, files, lengths, outline)
 
     def _append(self, files: Sequence[IO[bytes]], columns: Iterable[Column]) -> None:
         """Write the rows. A thread sends them to the disk meanwhile, so the last flush is short."""
         flushes: list[Call[None]] = []
-        with closing(Crew(1)) as crew:
+        with closing(ThreadPool(1)) as pool:
             for number, column in enumerate(columns, 1):
                 for file, array in zip(files, self._arrays(column), strict=True):
                     file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
                 if not number % _FLUSHED_BLOCKS:
-                    flushes += [crew.call(partial(os.fsync, file.fileno())) for file in files]
+                    flushes += [pool.submit(partial(os.fsync, file.fileno())) for file in files]
             for flush in flushes:  # The system reports a failed write only once.
-                flush.result()
+                pool.result(flush)
 
     def _manifest(self) -> dict[str, Any]:
         stamps = {name: [*stamp((self.path / name).stat())] for name in _ARRAYS[self.outline.kind]}
@@ -148,7 +148,7 @@ class Copy(Stored):
         return self._meaning
 
     def open(self, title: str, wanted: Wanted) -> Source:
-        return narrowed(title, self._folder.open(title, wanted.held_open), wanted)
+        return narrowed(title, self._folder.open(title, wanted.held_files > 0), wanted)
 
     def origin(self) -> Origin:
         return Origin([str(self._folder.path)], [str(self._folder.path / _MANIFEST)])

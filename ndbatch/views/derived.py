@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from ndbatch.arrays import Rows, is_all, ranges
-from ndbatch.columns import Column, DenseSpec
-from ndbatch.sources import JOB_BYTES, RowGroups, Source, SourceView
+from ndbatch.arrays import Array, Rows, is_all, ranges
+from ndbatch.columns import Column, Dense, DenseSpec, dense_array
+from ndbatch.reading.store import take_now
+from ndbatch.sources import JOB_BYTES, Crop, RowGroups, Source, SourceView
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin
-from ndbatch.spans.fetchers import take_now
 from ndbatch.views.finish import Finish
 from ndbatch.views.open import gaps_of, open_recipes
 from ndbatch.views.recipe import Recipe
@@ -43,7 +43,7 @@ class Derived(Stored):
             for axis, places in enumerate(wanted.axes):
                 if not is_all(places, recipe.shape[1 + axis]):
                     recipe, axes[axis] = on_axis(recipe, 1 + axis, places), range(len(places))
-        (view,) = open_recipes([(title, recipe)], wanted.held_open, inner=True)
+        (view,) = open_recipes([(title, recipe)], wanted.held_files, inner=True)
         source = _ViewSource(view, recipe) if view.row_map or view.finish else view.source
         return narrowed(title, source, replace(wanted, axes=tuple(axes)))
 
@@ -56,7 +56,7 @@ class _ViewSource(Source):
             spec = replace(spec, missing=gaps)
             view = replace(view, finish=replace(view.finish, spec=spec))
         if groups:
-            hints = replace(hints, scratch_bytes=hints.scratch_bytes + 2 * JOB_BYTES)
+            hints = replace(hints, work_bytes=hints.work_bytes + 2 * JOB_BYTES)
             stored = source.spec.shape[0]
             decoded = max(
                 groups.decoded_bytes, source.spec.bytes_of(range(min(groups.rows, stored)))
@@ -74,11 +74,28 @@ class _ViewSource(Source):
                 groups = RowGroups(1, decoded)
         super().__init__(spec, hints, reads=[source], groups=groups, pieces=view.pieces)
         self._view = view
+        # Whether a crop of its rows is the same crop of the stored ones, after the same steps.
+        alike = spec.shape[1:] == source.spec.shape[1:] and not (view.crop or recipe.added)
+        unmasked = isinstance(source.spec, DenseSpec) and source.spec.missing is None
+        self._crops = alike and unmasked and not recipe.windows
+        self.chunk_starts = source.chunk_starts if self._crops else ()
 
     def take(self, rows: Rows) -> Column:
         source = self._view.source
         windows = None if source.groups else source.window_gatherer
         return self._view.rows_from(partial(take_now, source), rows, None, windows)
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        if not self._crops:
+            return super().read_crop(rows, crop, out)
+        source, row_map, finish = self._view.source, self._view.row_map, self._view.finish
+        stored, places = np.unique(row_map.stored(rows) if row_map else rows, return_inverse=True)
+        values = np.empty((len(stored), *out.shape[1:]), source.spec.dtype)
+        source.read_crop(stored, crop, values)
+        column: Column = Dense(values.take(places, 0))
+        if isinstance(finish, Finish) and isinstance(finish.spec, DenseSpec):
+            column = replace(finish, spec=finish.spec.cropped(crop))(column, rows)
+        out[...] = dense_array(column)
 
     def request(self, starts: Rows, stops: Rows) -> int:
         if (row_map := self._view.row_map) is not None:

@@ -10,10 +10,10 @@ import numpy as np
 from ndbatch.allocation import stretches
 from ndbatch.arrays import Array
 from ndbatch.columns import Column, Csr, RaggedRows, dense_array
+from ndbatch.reading.store import take_now
 from ndbatch.sources import JOB_BYTES, Source
 from ndbatch.sources.memory.columns import ArraySource
 from ndbatch.sources.strided import Strided
-from ndbatch.spans.fetchers import take_now
 
 _SPREAD_ROWS = 16
 _MOST_ROWS = 2**16

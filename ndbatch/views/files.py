@@ -50,7 +50,7 @@ class InFiles(Stored):
         return self.files, self.key, self._axis, self._how
 
     def open(self, title: str, wanted: Wanted) -> Source:
-        join, held = self.join, hdf5.HELD_FILES * wanted.held_open
+        join, held = self.join, wanted.held_files
         with hdf5.sources_in(title, self.files, self.key, layout_for(self._axis), held) as sources:
             for place, source in enumerate(sources):
                 source = narrowed(title, source, join.wanted_of(place, wanted))

@@ -11,8 +11,8 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import Array, DType
 from ndbatch.lazy import cached_property
+from ndbatch.reading.rows import SourceRows
 from ndbatch.sources import hdf5, is_scalar
-from ndbatch.spans.source_rows import SourceRows
 from ndbatch.views.align import JOINS
 from ndbatch.views.astype import as_type
 from ndbatch.views.cache import cached
@@ -219,7 +219,7 @@ class View:
     @cached_property
     def _samples(self) -> SourceRows:
         """Its source is kept from one row to the next, but opens each file anew."""
-        return SourceRows(*open_recipes([(self._recipe.name, self._recipe)], held_open=False))
+        return SourceRows(*open_recipes([(self._recipe.name, self._recipe)], held_files=0))
 
     def _identity(self) -> tuple[Any, ...]:
         return self._recipe.stored.identity, self._recipe.digest

@@ -21,11 +21,12 @@ from ndbatch.arrays import (
     spelled_out,
 )
 from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec, dense_array
+from ndbatch.reading.store import take_now
 from ndbatch.sources import RowGroups, Source, SourceView, wrappers
+from ndbatch.sources.hdf5 import HELD_FILES
 from ndbatch.sources.meaning import Categories
 from ndbatch.sources.wrappers.base import Wrapper
-from ndbatch.spans.fetchers import take_now
-from ndbatch.storage import Beneath, Piece
+from ndbatch.storage.pieces import Beneath, Piece
 from ndbatch.views.finish import Finish
 from ndbatch.views.recipe import Recipe
 from ndbatch.views.row_maps import SingleRows, ViewRows
@@ -33,13 +34,13 @@ from ndbatch.views.stored import Wanted, only
 
 
 def open_recipes(
-    titled: Sequence[tuple[str, Recipe]], held_open: bool = True, inner: bool = False
+    titled: Sequence[tuple[str, Recipe]], held_files: int = HELD_FILES, inner: bool = False
 ) -> list[SourceView]:
     """Open each recipe. Its title names it in errors. An `inner` one is read by another view."""
     for title, recipe in () if inner else titled:
         require_fixed_codes(title, recipe.categories)
     sharing: dict[Hashable, list[int]] = {}
-    wanted = [recipe.wanted(held_open) for _, recipe in titled]
+    wanted = [recipe.wanted(held_files) for _, recipe in titled]
     for place, ((_, recipe), own) in enumerate(zip(titled, wanted, strict=True)):
         sharing.setdefault((recipe.stored.identity, own.time_axis, own.undecoded), []).append(place)
     views: dict[int, SourceView] = {}
@@ -158,7 +159,7 @@ def _pieces(
     """Return what `shuffle="chunks"` sees. The other views of the source make no difference."""
     if recipe.stored.computed:
         return (Piece(DenseSpec((spec.shape[0], 0), spec.dtype)),)
-    outline, own, selected = recipe.stored.outline, recipe.wanted(True), None
+    outline, own, selected = recipe.stored.outline, recipe.wanted(0), None
     whole = all(map(is_all, own.axes, outline.shape[1:])) and own.fields is None
     if not whole or own.time_axis is not None:
         lengths = [len(places) for axis, places in enumerate(own.axes) if axis != own.time_axis]

@@ -12,8 +12,8 @@ import numpy as np
 from ndbatch.arrays import as_slice, pointers_for, scipy_holds
 from ndbatch.columns import Column, Csr, RaggedRows, dense_array
 from ndbatch.limits import require_memory
+from ndbatch.reading.rows import scan_view
 from ndbatch.sources.ragged import ragged_of
-from ndbatch.spans.scan import scan_view
 from ndbatch.views.open import open_recipes
 from ndbatch.views.recipe import Recipe
 

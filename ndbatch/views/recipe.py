@@ -161,12 +161,12 @@ class Recipe:
         columns = self.stored.meaning.columns
         return columns and columns.chosen(self.places[-1])
 
-    def wanted(self, held_open: bool) -> Wanted:
+    def wanted(self, held_files: int) -> Wanted:
         """Return what it needs of each stored row."""
         first = self.steps[0] if self.steps else None
         axes = tuple(distinct(places)[0] for places in self.places)
         fields, undecoded = (first.fields, first.undecoded) if first else (None, False)
-        return Wanted(axes, fields, self.time_axis, undecoded, held_open)
+        return Wanted(axes, fields, self.time_axis, undecoded, held_files)
 
     def ascending(self) -> tuple[Recipe, RowList | None]:
         """Return it with its rows in storage order and, if they move, where each one has gone."""

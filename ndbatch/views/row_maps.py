@@ -45,6 +45,10 @@ class ViewRows(RowMap):
         """Whether no row starts earlier in storage than the one before it."""
         return ascends(self.chosen)
 
+    @property
+    def ordered(self) -> bool:
+        return self.ascends or replace(self, chosen=self.chosen[::-1]).ascends
+
     @abstractmethod
     def rows_before(self, stored: Rows) -> Rows:
         """Return how many of the rows, which ascend, start before each of these stored rows."""

@@ -14,6 +14,7 @@ from ndbatch.arrays import DType, RowList, Rows, is_all
 from ndbatch.columns import CsrSpec, RaggedSpec
 from ndbatch.lazy import cached_property
 from ndbatch.sources import Source, wrappers
+from ndbatch.sources.hdf5 import HELD_FILES
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.unpack import Unpack
@@ -31,8 +32,8 @@ class Wanted:
     time_axis: int | None = None
     #: Whether stored text may be left as bytes.
     undecoded: bool = False
-    #: Whether files may stay open between reads.
-    held_open: bool = True
+    #: How many files may stay open between reads.
+    held_files: int = HELD_FILES
 
 
 class Stored(ABC):
@@ -105,7 +106,7 @@ class Stored(ABC):
 
     def pointers(self) -> Rows:
         """Return the number of values before each ragged row, and before the end."""
-        wanted = Wanted(tuple(map(range, self.outline.shape[1:])), held_open=False)
+        wanted = Wanted(tuple(map(range, self.outline.shape[1:])), held_files=0)
         with closing(self.open(self.name, wanted)) as source:
             assert isinstance(source.spec, RaggedSpec)
             return source.spec.pointers.astype(np.int64)

@@ -10,6 +10,7 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import Array, Rows, at, spelled_out
 from ndbatch.columns import Dense, DenseSpec
+from ndbatch.limits import require_memory
 from ndbatch.sources import Hints, Source
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.derived import Derived
@@ -18,6 +19,9 @@ from ndbatch.views.recipe import Recipe, abridged
 from ndbatch.views.row_maps import LONG_WINDOW, Episodes, Windows
 from ndbatch.views.step import Block, Step
 from ndbatch.views.stored import Stored, Wanted, narrowed
+
+# What an episode's numbers take while its windows are counted.
+_EPISODE_BYTES = 64
 
 
 def windowed(
@@ -124,6 +128,8 @@ def _across_rows(recipe: Recipe, episodes: Any) -> Episodes:
 
 
 def _each_row(recipe: Recipe) -> Episodes:
+    what = f"The index of the {len(recipe.rows):,} episodes of {recipe.name}"
+    require_memory(what, _EPISODE_BYTES * len(recipe.rows), "Choose some of its rows first.")
     rows, shape = spelled_out(recipe.rows.chosen), recipe.stored.outline.shape
     if recipe.kind == "ragged":
         pointers = recipe.stored.pointers()

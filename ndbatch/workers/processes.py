@@ -1,6 +1,6 @@
 """Worker processes: forked where that is safe, and otherwise new interpreters that loky starts.
 
-Each has a connection of its own, and a thread in the parent that hands it one task at a time. So a
+Each has a connection of its own, and a thread in the parent hands it one task at a time. So a
 worker that dies, at whatever moment, shows as the end of its connection, and holds up no other.
 """
 
@@ -26,7 +26,7 @@ import psutil
 
 from ndbatch.workers import pickling, shared_memory, worker_main
 from ndbatch.workers.open_files import unshared_files
-from ndbatch.workers.pools import Died, Pool, Stuck, ThreadPool, Ticket
+from ndbatch.workers.threads import Call, Died, Stuck, ThreadPool
 
 # A process that is killed is gone within this, unless it waits for a disk that does not answer.
 _REAPING_SECONDS = 5.0
@@ -37,7 +37,7 @@ _CONNECTIONS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def can_fork() -> bool:
     """Say whether a forked child is safe from the threads of the libraries in use, and ours."""
-    if sys.platform != "linux" or "tensorflow" in sys.modules or ThreadPool.any_running():
+    if sys.platform != "linux" or "tensorflow" in sys.modules or ThreadPool.has_daemons():
         return False
     if (jax := sys.modules.get("jax")) is None:
         return True
@@ -45,7 +45,7 @@ def can_fork() -> bool:
     return not (started is None or started() or jax.distributed.is_initialized())
 
 
-class ProcessPool(Pool):
+class ProcessPool:
     """`size` processes, which run `job` as it was when they started.
 
     They are forked if `locked` is given: the descriptors whose locks they must not share.
@@ -58,7 +58,8 @@ class ProcessPool(Pool):
         locked: list[int] | None,
         reducer: pickling.Reducer,
     ) -> None:
-        super().__init__()
+        self._relays = ThreadPool(size, daemon=True, name="ndbatch-relay")
+        self._idle = SimpleQueue[_Worker]()
         self._pid, self._size = os.getpid(), size
         self._workers: list[_Worker] = []
         torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
@@ -80,6 +81,7 @@ class ProcessPool(Pool):
         self._process = partial(process, target=partial(start, None), env=env)
 
     def start(self, timeout: float | None) -> None:
+        """Start the workers, and return once one is ready. If that fails, `close` ends them."""
         # At exit multiprocessing waits for its children, after it has run these.
         self._at_exit = multiprocessing.util.Finalize(self, _end, (self._workers,), exitpriority=99)
         for number in range(self._size):
@@ -91,9 +93,8 @@ class ProcessPool(Pool):
                     words = f"Worker {len(self._workers)} cannot start: {failure.strerror}."
                     raise OSError(failure.errno, f"{words} Lower num_workers.") from None
         ready, job, self._pickle = SimpleQueue[Any](), self._pickle, None
-        self._hire(
-            [partial(w.serve, job, ready, self._line.serve) for w in self._workers], "ndbatch-relay"
-        )
+        self._relays.start(self._size)
+        self._relays.submit_all(partial(w.greet, job, ready, self._idle) for w in self._workers)
         try:
             error = ready.get(timeout=timeout)
         except Empty:
@@ -101,8 +102,13 @@ class ProcessPool(Pool):
         if error is not None:
             raise error
 
-    def result(self, ticket: Ticket, timeout: float | None) -> Any:
-        frames, trace = super().result(ticket, timeout)
+    def submit(self, task: Any) -> Call[Any]:
+        """Queue a task for the first worker that is free."""
+        return self._relays.submit(partial(_relay, self._idle, task))
+
+    def result(self, call: Call[Any], timeout: float | None) -> Any:
+        """Return what the job did for a task, or raise what it raised, `Stuck` or `Died`."""
+        frames, trace = self._relays.result(call, timeout)
         value = pickling.load_result(frames)
         if trace is None:
             return value
@@ -112,10 +118,21 @@ class ProcessPool(Pool):
             del value  # Or the error's traceback would hold the error.
 
     def close(self) -> None:
+        """End the workers, without waiting for their tasks. It may be called again."""
         if os.getpid() == self._pid:
             _end(self._workers)
-            super().close()
-            self._workers.clear()
+            self._relays.close()
+            while self._workers:
+                self._workers.pop().close()
+
+
+def _relay(idle: SimpleQueue[_Worker], task: Any) -> tuple[list[Any], str | None]:
+    """Run a task on a free worker. There are as many as there are threads, so one is."""
+    worker = idle.get()
+    try:
+        return worker.run(task)
+    finally:
+        idle.put(worker)
 
 
 class WorkerTraceback(Exception):
@@ -126,6 +143,8 @@ class _Worker:
     """The parent's side of one process. Dropping it closes its descriptors."""
 
     process: Any = None
+    _connection: Any = None
+    _mailbox: Any = None
 
     def start(self, make: Callable[..., Any], number: int) -> None:
         self._connection, theirs = multiprocessing.Pipe()
@@ -138,23 +157,27 @@ class _Worker:
             self.process = make(args=(number, theirs, self._mailbox.address))
             self.process.start()
 
-    def serve(self, job: bytes | None, ready: SimpleQueue[Any], serve: Callable[..., None]) -> None:
-        """Wait for the process to be ready, and then relay tasks to it until the pool ends."""
-        if hasattr(signal, "pthread_sigmask"):  # A program may let this signal end it.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
-        with self._connection, self._mailbox:
-            try:
-                self._ask(job or b"")
-                ready.put(None)
-            except Died as error:
-                ready.put(error.with_traceback(None))
-            serve(self._run)
+    def greet(self, job: bytes | None, ready: SimpleQueue[Any], idle: SimpleQueue[_Worker]) -> None:
+        """Wait for the process to be ready. One that has died says so again for each task."""
+        try:
+            self._ask(job or b"")
+            ready.put(None)
+        except Died as error:
+            ready.put(error.with_traceback(None))
+        finally:
+            idle.put(self)
 
-    def _run(self, task: Any) -> tuple[list[Any], str | None]:
+    def close(self) -> None:
+        for each in filter(None, (self._connection, self._mailbox)):
+            each.close()
+
+    def run(self, task: Any) -> tuple[list[Any], str | None]:
         sent, trace = self._ask(pickle.dumps(task))
         return self._mailbox.receive(sent), trace
 
     def _ask(self, message: bytes) -> Any:
+        if hasattr(signal, "pthread_sigmask"):  # A program may let this signal end it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         with suppress(EOFError, OSError):
             self._connection.send_bytes(message)
             # A process that the worker has started may keep the connection open after it.

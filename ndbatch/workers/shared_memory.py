@@ -31,10 +31,8 @@ class Mailbox:
             self._file = FileIO(os.memfd_create("ndbatch"))
             self.address = Address(os.getpid(), self._file.fileno(), _identity(self._file.fileno()))
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
+        """Close the file."""
         if self._file is not None:
             self._file.close()
 

@@ -1,13 +1,11 @@
-"""Threads that run numbered jobs ahead of whoever needs them.
+"""The one pool of threads. It reads ahead, runs a loader's samples, and relays to processes.
 
-A job that is waited for and not yet started is run by the waiter, if that is one of the threads or
-there are none. So nothing depends on a thread being alive, and a job may wait for other jobs
-without a deadlock. `ThreadPoolExecutor` has neither property, and holds a `Future` for each of
-what can be a million queued jobs, all of which it would run before letting the interpreter exit.
+`ThreadPoolExecutor` would not do. It has no priorities, its waiter cannot run a call that no thread
+has begun, and at exit it runs all that is queued and waits for a thread that is stuck.
 
-Ctrl-C can land between any two calls on the loop's thread. Inside `Condition` or `Event`, which are
-written in Python, it can leave a lock taken for good. So that thread uses only what is written in
-C, `RLock` and `SimpleQueue`, and it never calls `Thread.start`, which waits on an `Event`.
+Ctrl-C can land between any two calls on the loop's thread, and can leave any lock taken for good.
+So there is no lock here, only single operations on lists, deques and `SimpleQueue`. The loop's
+thread also never calls `Thread.start`, which waits on a lock.
 """
 
 from __future__ import annotations
@@ -16,229 +14,238 @@ import _thread
 import os
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from ndbatch.stats import COUNTERS
 
 T = TypeVar("T")
 
 # An idle thread ends after this long, so that none outlives a loop that just stops asking.
 _IDLE_SECONDS = 0.25
-# A thread stuck in the user's code must not turn a `break` or Ctrl-C into a hang.
-_JOIN_SECONDS = 5.0
+# A thread stuck in the user's code must not turn a `break` or Ctrl-C into a hang. The interpreter
+# does not wait for daemons, so those are given less time.
+_JOIN_SECONDS, _DAEMON_JOIN_SECONDS = 5.0, 1.0
 
 
-class Jobs:
-    """The calls `run(first)` to `run(count - 1)`, started in that order."""
+class Stuck(Exception):
+    """No result came in time."""
 
-    def __init__(self, crew: Crew, run: Callable[[int], None], first: int, count: int) -> None:
-        self.count = count
-        self._crew = crew
-        self._run = run
-        self._started = first
-        #: Every job below this number has succeeded.
-        self.finished = first
-        self._succeeded: set[int] = set()  # Those above it that have.
 
-    def wait(self, count: int) -> None:
-        """Return once the first `count` jobs have succeeded, or raise what one of them raised."""
-        while self.finished < count:
-            with self._crew.lock:
-                if self.finished >= count:
-                    return
-                if self._crew.closed:
-                    raise CancelledError
-                if (self, self.finished) in self._crew.errors:
-                    raise self._crew.errors[self, self.finished]
-                job = self.claim() if self._crew.wants_help() else None
-                if job is None:
-                    progress = self._crew.watch()
-            if job is None:
-                progress.get()
-            elif job < count:
-                self.execute(job)
-            else:  # Better than idling. Its error is for whoever waits for it.
-                with suppress(Exception):
-                    self.execute(job)
-
-    def claim(self) -> int | None:
-        """Take the next job, if there is one. The crew's lock must be held."""
-        if self._started >= self.count:
-            return None
-        self._started += 1
-        return self._started - 1
-
-    def execute(self, job: int) -> None:
-        """Run a claimed job, and tell those who wait how it ended."""
-        try:
-            self._run(job)
-        except BaseException as error:
-            self._record(job, error)
-            raise
-        self._record(job, None)
-
-    def _record(self, job: int, error: BaseException | None) -> None:
-        with self._crew.lock:
-            if error is None:
-                self._succeeded.add(job)
-            elif not self._crew.closed:
-                self._crew.errors[self, job] = error
-            while self.finished in self._succeeded:
-                self._succeeded.remove(self.finished)
-                self.finished += 1
-            if self.finished == self.count:
-                del self._run  # It may hold a great deal of memory.
-            self._crew.wake()
+class Died(Exception):
+    """A worker process has ended. The message says how."""
 
 
 class Call(Generic[T]):
-    """One job with a result."""
+    """A function that is run once, by the first thread that claims it."""
 
-    def __init__(self, crew: Crew, function: Callable[[], T], urgent: bool) -> None:
-        results: list[T] = []
-        self._crew, self._results = crew, results
-        self._jobs = crew.start(lambda _: results.append(function()), 1, urgent=urgent)
+    __slots__ = ("cancelled", "counters", "finished", "outcome", "unclaimed")
 
-    def result(self) -> T:
-        """Hand over what the function returned, once."""
-        self._jobs.wait(1)
-        return self._results.pop()
+    def __init__(self, function: Callable[[], T]) -> None:
+        self.unclaimed, self.counters, self.cancelled = [function], COUNTERS.get(), False
+        #: Empty until it has ended. Then it holds its value and its error, or `None` for that.
+        self.outcome: list[Any] = []
+        self.finished = SimpleQueue[None]()
 
     @property
     def done(self) -> bool:
-        """Whether the function has returned."""
-        return self._jobs.finished > 0
+        """Whether it has returned or raised."""
+        return bool(self.outcome)
 
-    def run_here(self) -> None:
-        """Run the function on this thread, unless another has begun it. `result` has its error."""
-        with self._crew.lock:
-            job = self._jobs.claim()
-        if job is not None:
-            with suppress(Exception):
-                self._jobs.execute(job)
+    def cancel(self) -> None:
+        """Say that its result will not be asked for."""
+        self.cancelled = True
+        self.unclaimed.clear()
 
 
-class Crew:
-    """Up to `size` threads, started when there is work and ended by `close` or by idleness."""
+class ThreadPool:
+    """Up to `size` threads, which start when there is work. One thread at a time waits for it.
 
-    def __init__(self, size: int) -> None:
-        # Re-entrant, because the garbage collector can call `close` on a thread that holds it.
-        self.lock = threading.RLock()
-        self._watchers: list[SimpleQueue[None]] = []
-        self.closed = False
-        # Kept here so that `close` can drop them: through its traceback, an error that stays
-        # would keep the inputs and their files alive until the next garbage collection.
-        self.errors: dict[tuple[Jobs, int], BaseException] = {}
-        self._idle: list[SimpleQueue[None]] = []
-        self._size = size
-        self._pid = os.getpid()
-        self._threads: list[threading.Thread] = []
-        self._urgent: deque[Jobs] = deque()
-        self._ordinary: deque[Jobs] = deque()
+    They end when they are idle, and a waiter runs its call itself if there is none. With `daemon`
+    they last until `close`, and only they run calls, so that a wait can time out.
+    """
 
-    def start(
-        self, run: Callable[[int], None], count: int, *, first: int = 0, urgent: bool = False
-    ) -> Jobs:
-        """Queue the jobs from `first` to `count`. Urgent ones go before all others."""
-        jobs = Jobs(self, run, first, count)
-        if self._size and (count := count - first):
-            with self.lock:
-                if not self.closed:
-                    (self._urgent if urgent else self._ordinary).append(jobs)
-                    _wake(self._idle, count)
-            if len(self._threads) < self._size:
-                hired = SimpleQueue[None]()
-                with suppress(RuntimeError):  # The system has no more threads to give.
-                    _thread.start_new_thread(self._hire, (count, hired))
-                    hired.get()
-        return jobs
+    def __init__(self, size: int, *, daemon: bool = False, name: str = "ndbatch") -> None:
+        self._size, self._pid = size, os.getpid()
+        self._state = _PoolState(self, size, daemon, name)
 
-    def call(self, function: Callable[[], T], *, urgent: bool = False) -> Call[T]:
-        """Queue one function."""
-        return Call(self, function, urgent)
+    @staticmethod
+    def has_daemons() -> bool:
+        """Say whether any pool has lasting threads, which may hold the locks of a dataset."""
+        return any(thread.daemon and thread.name == "ndbatch" for thread in threading.enumerate())
 
-    def watch(self) -> SimpleQueue[None]:
-        """Return a queue that gets an item at the next `wake`. The lock must be held."""
-        self._watchers.append(watcher := SimpleQueue[None]())
-        return watcher
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed, so that a long call may as well end."""
+        return self._state.closed
 
-    def wake(self) -> None:
-        """Have those who wait look again. The lock must be held."""
-        _wake(self._watchers, len(self._watchers))
+    def start(self, count: int) -> None:
+        """Start up to `count` more threads, or raise RuntimeError if the system has no more."""
+        _thread.start_new_thread(self._state.start_threads, (count, done := SimpleQueue[Any]()))
+        if (error := done.get()) is not None:
+            raise RuntimeError(f"The workers cannot start ({error}). Lower num_workers.")
 
-    def wants_help(self) -> bool:
-        """Say whether the calling thread should run a job that it waits for."""
-        return not self._threads or threading.current_thread() in self._threads
+    def submit(self, function: Callable[[], T], *, urgent: bool = False) -> Call[T]:
+        """Queue a function. Urgent ones go before all others."""
+        return self.submit_all([function], urgent=urgent)[0]
+
+    def submit_all(
+        self, functions: Iterable[Callable[[], T]], *, urgent: bool = False
+    ) -> list[Call[T]]:
+        """Queue functions, which start in this order."""
+        calls, state = list(map(Call, functions)), self._state
+        if self._size and calls and not state.closed:
+            (state.urgent if urgent else state.ordinary).extend(calls)
+            for _ in range(min(len(calls), self._size - state.wakeup.qsize())):
+                state.wakeup.put(None)
+            if state.vacancies:
+                with suppress(RuntimeError):
+                    self.start(len(calls))
+        return calls
+
+    def run_here(self, call: Call[Any]) -> None:
+        """Run a call on this thread, unless another has begun it. `result` has its error."""
+        self._state.run(call)
+
+    def result(self, call: Call[T], timeout: float | None = None) -> T:
+        """Hand over what a call returned, once, or raise what it raised.
+
+        Raise `Stuck` after `timeout` seconds, not counting any that went on cancelled calls.
+        """
+        state, since, wasted = self._state, time.monotonic(), self._state.wasted
+        while not call.outcome:
+            if state.closed:
+                raise CancelledError
+            if not state.daemon and len(state.vacancies) == self._size:
+                state.run(call)
+            with suppress(Empty):
+                call.finished.get(timeout=min(timeout or _IDLE_SECONDS, _IDLE_SECONDS))
+            if wasted != state.wasted:
+                since, wasted = time.monotonic(), state.wasted
+            if timeout is not None and not call.outcome and time.monotonic() - since >= timeout:
+                raise Stuck
+        (value, error), call.outcome[0] = call.outcome, None
+        if error is None:
+            return value  # type: ignore[no-any-return]
+        try:
+            raise error
+        finally:
+            del error  # Or the error's traceback would hold the error.
 
     def close(self) -> None:
-        """Drop the jobs not yet started, and wait for the threads to end."""
+        """Drop the calls not yet begun, and wait for the threads to end. It may be called again."""
         if os.getpid() != self._pid:
-            return  # After a fork the threads are gone, and one may have taken the lock along.
-        with self.lock:
-            self.closed = True
-            self.errors.clear()
-            self._urgent.clear()
-            self._ordinary.clear()
-            _wake(self._idle, len(self._idle))
-            self.wake()
-            threads = list(self._threads)
-        if threads and threading.current_thread() not in threads:
-            deadline = time.monotonic() + _JOIN_SECONDS
+            return  # After a fork the threads are gone.
+        state = self._state
+        state.stop()
+        deadline = time.monotonic() + (_DAEMON_JOIN_SECONDS if state.daemon else _JOIN_SECONDS)
+        threads = list(state.threads)
+        if threading.current_thread() not in threads:  # The garbage collector runs on any.
             for thread in threads:
                 thread.join(max(0.0, deadline - time.monotonic()))
+        while state.failures:
+            state.failures.pop()[1] = CancelledError()
 
-    def _hire(self, count: int, hired: SimpleQueue[None]) -> None:
+
+class _PoolState:
+    """What a pool shares with its threads, which must not keep the pool itself alive."""
+
+    def __init__(self, pool: ThreadPool, size: int, daemon: bool, name: str) -> None:
+        self.daemon, self._name, self.closed = daemon, name, False
+        self.urgent, self.ordinary = deque[Call[Any]](), deque[Call[Any]]()
+        self.wakeup = SimpleQueue[Any]()
+        self.threads: list[threading.Thread] = []
+        #: An item for each thread that may still be started.
+        self.vacancies = [None] * size
+        #: How many calls were cancelled while they ran, and have ended since.
+        self.wasted = 0
+        #: The outcomes that hold an error, for `close` to drop. Through its traceback, one that
+        #: stayed would keep the inputs and their files alive until the next garbage collection.
+        self.failures = deque[list[Any]]()
+        # So even a pool whose closing is interrupted ends its threads, once it is dropped.
+        self._pool = weakref.ref(pool, self.wakeup.put)
+
+    def stop(self) -> None:
+        self.closed = True
+        self.wakeup.put(None)
+        self.urgent.clear()
+        self.ordinary.clear()
+
+    def start_threads(self, count: int, done: SimpleQueue[Any]) -> None:
+        error = None
         try:
-            with self.lock, suppress(RuntimeError):
-                for _ in range(0 if self.closed else min(count, self._size - len(self._threads))):
-                    thread = threading.Thread(target=self._serve, name="ndbatch", daemon=False)
-                    thread.start()
-                    self._threads.append(thread)
+            for _ in range(count):
+                self.vacancies.pop()
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=self.daemon)
+                thread.start()
+                self.threads.append(thread)
+        except IndexError:
+            pass
+        except RuntimeError as failure:
+            self.vacancies.append(None)
+            error = str(failure)
         finally:
-            hired.put(None)
+            for thread in [thread for thread in self.threads if not thread.is_alive()]:
+                with suppress(ValueError):
+                    self.threads.remove(thread)
+            done.put(error)
+
+    def run(self, call: Call[Any]) -> None:
+        try:
+            function = call.unclaimed.pop()
+        except IndexError:
+            return
+        token = COUNTERS.set(call.counters)
+        try:
+            value = function()
+            del function  # Before anyone goes on, since it may hold a great deal of memory.
+            call.outcome += value, None
+        except BaseException as error:
+            call.outcome += None, error
+            if not self.daemon:
+                self.failures.append(call.outcome)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            call.finished.put(None)
+            self.wasted += call.cancelled
+            COUNTERS.reset(token)
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
+        idle = False
+        # Once the main thread has ended, the interpreter is waiting for these in order to exit.
+        while not self.closed and self._pool() and (self.daemon or _main_is_alive()):
+            if self._run_next():
+                idle = False
+            elif idle:
+                # A call that is queued from now on starts a new thread. One that came just before
+                # is run by another thread, or else by its waiter.
+                break
+            else:
+                try:
+                    self.wakeup.get(timeout=None if self.daemon else _IDLE_SECONDS)
+                except Empty:
+                    idle = True
+        self.vacancies.append(None)
+        if self.closed or not self._pool():
+            self.wakeup.put(None)  # For the next thread.
 
-    def _serve_one(self) -> bool:
-        bell, idled = SimpleQueue[None](), False
-        while True:
-            with self.lock:
-                if bell in self._idle:
-                    self._idle.remove(bell)
-                if (claimed := self._claim()) is not None:
-                    break
-                if self.closed:
-                    return False
-                if idled:
-                    self._threads.remove(threading.current_thread())
-                    self.wake()
-                    return False
-                self._idle.append(bell)
+    def _run_next(self) -> bool:
+        for queue in (self.urgent, self.ordinary):
             try:
-                bell.get(timeout=_IDLE_SECONDS)
-            except Empty:
-                idled = True
-        with suppress(BaseException):  # It was recorded, and is raised in whoever waits.
-            claimed[0].execute(claimed[1])
-        return True
-
-    def _claim(self) -> tuple[Jobs, int] | None:
-        if not threading.main_thread().is_alive():
-            return None  # The interpreter is waiting for these threads in order to exit.
-        for queue in (self._urgent, self._ordinary):
-            while queue:
-                if (job := queue[0].claim()) is not None:
-                    return queue[0], job
-                queue.popleft()
-        return None
+                call = queue.popleft()
+            except IndexError:
+                continue
+            with suppress(BaseException):  # It was recorded, and is raised in whoever waits.
+                self.run(call)
+            return True
+        return False
 
 
-def _wake(waiting: list[SimpleQueue[None]], most: int) -> None:
-    for _ in range(min(most, len(waiting))):
-        waiting[-1].put(None)  # Before it is dropped, in case of Ctrl-C in between.
-        waiting.pop()
+def _main_is_alive() -> bool:
+    return threading.main_thread().is_alive()

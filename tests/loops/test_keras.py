@@ -8,7 +8,7 @@ import scipy.sparse
 from sklearn.datasets import load_digits
 
 from ndbatch import ArrayDataset, DataBatch, DataLoader, NDArrayIter
-from tests.support import same
+from tests.support import decodes, same
 
 keras = pytest.importorskip("keras")
 
@@ -75,12 +75,12 @@ def test_fit_sees_the_iterators_epochs_whatever_keras_asks_for(how, shuffle):
     assert dataset.labels == expected[:32] + expected  # Keras looks at one batch first.
 
 
-def test_reading_ahead_is_kept_when_keras_shuffles(stored, decodes):
+def test_reading_ahead_is_kept_when_keras_shuffles(stored):
     it = NDArrayIter(stored(X, chunks=(7, 64), compression=1), Y, 8, "chunks", buffer_bytes=30_000)
     trained = model()
     trained.fit(X, Y, verbose=0)  # Built, so that Keras need not look first.
     trained.fit(Dataset(it), epochs=2, shuffle=True, verbose=0)
-    assert len(decodes) <= 2 * (29 + 5)  # Filler is read again.
+    assert decodes(it) <= 2 * (29 + 5)  # Filler is read again.
 
 
 def test_predictions_are_in_order_after_a_fit_that_stopped_short():

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter
-from tests.support import TAILS, expected_batches, same, values, write_csr
+from tests.support import TAILS, decodes, expected_batches, same, values, write_csr
 
 X = np.arange(20_003 * 32, dtype=np.float32).reshape(-1, 32)
 CHUNKS, BUFFER = 401, X.nbytes // 4
@@ -46,9 +46,10 @@ def test_every_row_comes_once_under_every_tail(table, tail, size, rows):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("transform", [None, lambda arrays, rng: arrays])
-def test_each_chunk_is_decoded_once_an_epoch(table, decodes, workers, transform):
-    assert sum(1 for _ in make(table, num_workers=workers, transform=transform).repeat(2)) == 626
-    assert len(decodes) == 2 * CHUNKS
+def test_each_chunk_is_decoded_once_an_epoch(table, workers, transform):
+    it = make(table, num_workers=workers, transform=transform)
+    assert sum(1 for _ in it.repeat(2)) == 626
+    assert decodes(it) == 2 * CHUNKS
 
 
 def test_the_order_is_blind_to_workers_and_to_where_the_labels_are(table, stored):
@@ -77,12 +78,12 @@ def test_a_deck_of_few_chunks_warns(stored):
     same(np.concatenate(values(it)), X[it.idx])
 
 
-def test_sparse_rows_come_whole_and_their_chunks_are_decoded_about_once(stored, decodes):
+def test_sparse_rows_come_whole_and_their_chunks_are_decoded_about_once(stored):
     matrix = scipy.sparse.random(3000, 200, 0.1, "csr", np.float32, 0)
     group = stored(lambda file: write_csr(file, "x", matrix, chunks=(100,), compression=1))
     it = make(group, buffer_bytes=200_000)
     same(scipy.sparse.vstack([batch.data[0] for batch in it]), matrix.toarray()[it.idx])
-    assert sorted(it.idx) == list(range(3000)) and 1200 <= len(decodes) <= 1.3 * 1200
+    assert sorted(it.idx) == list(range(3000)) and 1200 <= decodes(it) <= 1.3 * 1200
 
 
 def test_the_order_is_the_same_on_every_numpy_version(table):

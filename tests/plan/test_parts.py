@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter
-from tests.support import TAILS, same, values
+from tests.support import TAILS, decodes, same, values
 
 
 def parts_of(count, *arguments, door=NDArrayIter, **options):
@@ -61,16 +61,17 @@ def test_keep_evens_out_the_last_two_batches_however_they_are_read(
 
 @pytest.mark.parametrize("tail", ["pad", "roll_over"])
 @pytest.mark.parametrize("share", [1 / 64, 1 / 4, 2])
-def test_eight_parts_together_decode_each_chunk_about_once(share, tail, stored, decodes):
+def test_eight_parts_together_decode_each_chunk_about_once(share, tail, stored):
     x = np.arange(40_003 * 32, dtype=np.float32).reshape(-1, 32)
     dataset = stored(x, chunks=(50, 32), compression=1)
     parts = parts_of(
         8, dataset, None, 16, "chunks", tail, seed=1, buffer_bytes=int(x.nbytes * share)
     )
     for epoch in range(2):
-        decodes.clear()
+        before = sum(map(decodes, parts))
         batches = [batch for part in parts for batch in part]
-        assert len(decodes) <= 1.25 * 801 and (epoch or len(decodes) >= 801 - 8)
+        count = sum(map(decodes, parts)) - before
+        assert count <= 1.25 * 801 and (epoch or count >= 801 - 8)
         rows = np.concatenate([batch.index[batch.mask] for batch in batches])
         same(np.concatenate([batch.data[0][batch.mask] for batch in batches]), x[rows])
         assert tail != "pad" or sorted(rows) == list(range(len(x)))

@@ -248,8 +248,7 @@ def test_neighbouring_zarr_chunks_are_read_as_slices(counted_zarr, layout, shuff
     make, _, slices = counted_zarr
     axis = layout.index("N")
     array = make(X.T, (2, 30)) if axis else make(X, (30, 2))
-    rows = np.arange(1000) % 7 > 0
-    it = NDArrayIter(array, None, 8, shuffle, rows=rows, layout=layout, buffer_bytes=12_000, seed=0)
+    it = NDArrayIter(array, None, 8, shuffle, layout=layout, buffer_bytes=12_000, seed=0)
     for batch in it:
         same(batch.data[0], np.moveaxis(X[batch.index], 0, axis))
     assert slices

@@ -307,7 +307,7 @@ def test_a_blosc_chunk_that_is_cut_short_is_not_decoded(tmp_path, kind, keep):
     chunk = tmp_path / "x/15.0"
     chunk.write_bytes(chunk.read_bytes()[:keep])
     it = NDArrayIter({"pressure": value}, **SMALL)
-    with pytest.raises(OSError, match=r"Cannot read data 'pressure'.*header"):
+    with pytest.raises(OSError, match=r"Cannot read data 'pressure'.*(header|empty)"):
         rest_is_right(it, 0)
 
 

@@ -48,7 +48,7 @@ def start(code, *arguments, **options):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
 
 
-def test_a_copy_is_decoded_once_and_found_again(source, folder, decodes):
+def test_a_copy_is_decoded_once_and_found_again(source, folder, unbatched):
     rows, before = np.random.default_rng(0).integers(0, len(X), 20_000), descriptors()
     for _ in range(2):
         chosen = open_hdf5(source, "x")[rows][:, 4:].astype("i1")
@@ -61,7 +61,7 @@ def test_a_copy_is_decoded_once_and_found_again(source, folder, decodes):
                 same(it.idx, NDArrayIter(rows, None, 999, True, seed=0).idx)
                 for batch in it:
                     same(batch.data[0], X[rows[batch.index], 4:])
-    assert len(decodes) == 100
+    assert unbatched.chunks_decoded == 100
 
 
 def test_a_copy_keeps_names_codes_and_segments(folder):
@@ -218,7 +218,7 @@ def test_a_copy_that_is_cut_under_an_iterator_is_an_error_and_no_crash(source, f
 
 
 def test_threads_gather_from_a_copy_in_order_and_fail_at_the_batch_at_fault(folder, monkeypatch):
-    monkeypatch.setattr("ndbatch.spans.budget.usable_cores", lambda: 3)  # One is the loop's.
+    monkeypatch.setattr("ndbatch.reading.budget.usable_cores", lambda: 3)  # One is the loop's.
     x = np.arange(20_000 * 200).reshape(-1, 200) % 100
     x[17_000, 0] = 1000
     it = NDArrayIter(view(x).cache(folder, key="v1").astype("i1"), None, 100)
@@ -359,7 +359,7 @@ def test_a_damaged_source_leaves_no_copy(source, folder):
 
 
 def test_a_large_copy_is_built_in_bounded_memory(stored, folder, monkeypatch):
-    monkeypatch.setattr("ndbatch.spans.budget.usable_cores", lambda: 2)
+    monkeypatch.setattr("ndbatch.reading.budget.usable_cores", lambda: 2)
     dataset = stored(np.ones((50_000, 1000), np.float32), chunks=(100, 1000), compression=1)
     with traced_peak() as peak:
         copy = view(dataset).cache(folder)

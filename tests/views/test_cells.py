@@ -12,7 +12,7 @@ import scipy.sparse
 from sklearn.model_selection import train_test_split
 
 from ndbatch import NDArrayIter, concat, open_hdf5, view
-from tests.support import descriptors, same
+from tests.support import decodes, descriptors, same
 
 GENES = np.array([f"g{number}" for number in range(2600)], object)
 pytestmark = pytest.mark.filterwarnings("ignore:(Writing zarr|Observation names|Variable names)")
@@ -278,18 +278,17 @@ def test_gaps_become_nan_in_floats_and_a_group_is_an_input(annotated, tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "chunks"])
-def test_only_the_chosen_genes_are_buffered(tmp_path, decodes, shuffle):
+def test_only_the_chosen_genes_are_buffered(tmp_path, shuffle):
     data = cells(0, GENES, rows=3000, density=0.2)
     data.write_h5ad(path := tmp_path / "a.h5ad", compression="gzip", compression_opts=1)
     with h5py.File(path) as file:
         chunks = sum(file["X"][name].id.get_num_chunks() for name in ("data", "indices"))
     chosen = open_hdf5(path, "X")[:, GENES[::20]]
     it = NDArrayIter(chosen, None, 100, shuffle, buffer_bytes=data.X.nnz * 8 // 10)
-    decodes.clear()
     expected = data.X[:, ::20]
     for batch in it.repeat(3):
         same(batch.data[0], expected[batch.index].toarray())
-    assert chunks <= len(decodes) <= 1.3 * chunks
+    assert chunks <= decodes(it) <= 1.3 * chunks
 
 
 def test_a_view_of_files_holds_none_open_and_pickles_small(atlas):

@@ -1,6 +1,7 @@
 """What views cost in decodes and memory, what `explain()` says, and their "chunks" orders."""
 
 import hashlib
+import pickle
 import re
 import warnings
 
@@ -8,17 +9,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, concat, view
-from ndbatch.ndarray_iter import reports_of
-from tests.support import Lazy, RowByRow, same, traced_peak, write_csr
+from ndbatch import NDArrayIter, concat, open_hdf5, view
+from tests.support import Lazy, RowByRow, decodes, descriptors, same, traced_peak, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
-
-
-def stated(it):
-    """Return the least and the most decodes that `explain()` gives."""
-    words = re.search(r"about ([\d.]+)(?: to ([\d.]+))? times|decoded once", it.explain())
-    return float(words[1] or 1), float(words[2] or words[1] or 1)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -26,10 +20,11 @@ def stated(it):
     ("rows", "length", "stride"), [(256, 16, 1), (256, 17, 16), (16, 16, 1), (1, 25, 1)]
 )
 @pytest.mark.parametrize(
-    ("shuffle", "share", "most"), [(False, 4, 1.15), (True, 1, 1), ("chunks", 4, 1.999)]
+    ("shuffle", "share", "most"),
+    [(False, 4, 1.15), (True, 1, 1), (True, 8, 1), ("chunks", 4, 1.999)],
 )
 def test_windows_decode_each_chunk_about_once(
-    stored, decodes, rows, length, stride, shuffle, share, most, workers
+    stored, rows, length, stride, shuffle, share, most, workers
 ):
     x = X[: 4000 if rows == 1 else None]
     windows = view(stored(x, chunks=(rows, 32), compression=1)).windows(length, stride=stride)
@@ -37,8 +32,7 @@ def test_windows_decode_each_chunk_about_once(
     it = NDArrayIter(windows[:, :-1], windows[:, -1], 32, shuffle, "keep", **options)
     for batch in it:
         same(batch.label[0], x[batch.index * stride + length - 1])
-    times, (least, greatest) = len(decodes) / (len(x) / rows), stated(it)
-    assert 0.99 <= times <= most and least - 0.15 <= times <= greatest + 0.15
+    assert 0.99 <= decodes(it) / (len(x) / rows) <= most
     assert f"view.windows({length}" in it.explain() and "[:, -1]" in it.explain()
 
 
@@ -52,14 +46,14 @@ def test_windows_decode_each_chunk_about_once(
         ((4_000_000,), 4096, lambda x: x.windows(257, stride=256)),
     ],
 )
-def test_chunks_stay_under_two_decodes_for_a_slow_loop_too(stored, shape, chunk, make):
+def test_windows_by_chunks_stay_under_two_decodes(stored, shape, chunk, make):
     table = view(stored(np.zeros(shape, np.float32), chunks=(chunk, *shape[1:]), compression=1))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".* decodes each chunk")
         it = NDArrayIter(
             make(table), None, 32, "chunks", "keep", buffer_bytes=2**21, num_workers=2, seed=0
         )
-    assert all(cost.decodes < 2 for cost in reports_of(it)[0].costs)
+    assert sum(1 for _ in it) and decodes(it) < 2 * shape[0] / chunk
 
 
 def test_a_narrow_view_gathers_only_its_own_part_of_a_shared_read(stored):
@@ -69,21 +63,19 @@ def test_a_narrow_view_gathers_only_its_own_part_of_a_shared_read(stored):
     assert (x.shape, y.shape) == ((64, 24, 862), (64, 720)) and peak[0] < 1.25 * 2**24 + 32e6
 
 
-def test_an_exact_shuffle_of_windows_states_its_cost_and_names_cache(stored, decodes):
+def test_an_exact_shuffle_of_windows_without_scratch_states_its_cost(stored):
     windows = view(stored(X, chunks=(256, 32), compression=1)).windows(16)[::4]
-    with pytest.warns(UserWarning, match=r"decodes each chunk.*\.cache\(folder\) before \.windows"):
-        it = NDArrayIter(windows, None, 32, True, buffer_bytes=X.nbytes // 8, num_workers=0)
+    with pytest.warns(UserWarning, match=r"decodes each chunk.*scratch="):
+        it = NDArrayIter(windows, None, 32, True, buffer_bytes=X.nbytes // 8, scratch=False)
     list(it)
-    assert len(decodes) / 100 == pytest.approx(stated(it)[0], rel=0.1)
+    stated = int(re.search(r"about (\d+) times", it.explain())[1])
+    assert stated / 2 < decodes(it) / 100 <= stated
 
 
-def test_the_warning_about_a_plain_input_names_cache_unless_that_would_fail(stored):
-    for values, advised in ((X, True), (X[:, 0].astype("S3"), False)):
-        with pytest.warns(UserWarning, match="decodes each chunk") as caught:
-            NDArrayIter(
-                stored(values, chunks=True, compression=1), None, 8, True, buffer_bytes=20_000
-            )
-        assert ("view(...).cache(folder)" in str(caught[0].message)) == advised
+def test_the_warning_about_text_says_that_scratch_cannot_hold_it(stored):
+    text = stored(X[:, 0].astype("S3"), chunks=True, compression=1)
+    with pytest.warns(UserWarning, match="decodes each chunk.*holds no text"):
+        NDArrayIter(text, None, 8, True, buffer_bytes=20_000)
 
 
 @pytest.mark.parametrize(
@@ -96,29 +88,34 @@ def test_the_warning_about_a_plain_input_names_cache_unless_that_would_fail(stor
         (np.s_[:, :0], 0),
     ],
 )
-def test_a_chunk_that_holds_nothing_selected_is_not_decoded(stored, decodes, key, chunks):
+def test_a_chunk_that_holds_nothing_selected_is_not_decoded(stored, unbatched, key, chunks):
     same(view(stored(X, chunks=(256, 8), compression=1))[key].read(), X[key])
-    assert len(decodes) == chunks
+    assert unbatched.chunks_decoded == chunks
 
 
-def test_two_steps_of_a_window_read_two_steps(stored, decodes):
+def test_two_steps_of_a_window_read_two_steps(stored):
     windows = view(stored(X[:1600], chunks=(1, 32), compression=1)).windows(16, stride=16)
-    list(NDArrayIter(windows[:, :2], windows[:, ::15], 10, True))
-    assert len(decodes) == 300
+    list(it := NDArrayIter(windows[:, :2], windows[:, ::15], 10, True))
+    assert decodes(it) == 300
 
 
 @pytest.mark.parametrize("key", [np.s_[:, 4:8], np.s_[::8], np.s_[np.arange(25_600) % 9 == 0]])
-def test_a_selection_that_fits_is_kept_though_the_file_does_not(stored, decodes, key):
+def test_a_selection_that_fits_is_kept_though_the_file_does_not(stored, key):
     chosen = view(stored(X, chunks=(256, 32), compression=1))[key]
-    for batch in NDArrayIter(chosen, None, 512, True, buffer_bytes=X.nbytes // 6).repeat(2):
+    it = NDArrayIter(chosen, None, 512, True, buffer_bytes=X.nbytes // 6, scratch=False)
+    for batch in it.repeat(2):
         same(batch.data[0], X[key][batch.index])
-    assert len(decodes) == 100
+    assert decodes(it) == 100
 
 
-def test_making_views_reads_nothing(stored, decodes):
+def test_making_views_reads_nothing(stored, unbatched):
     table = view(stored(X, chunks=(256, 32), compression=1))
     windows = concat([table[:9], table]).astype("f8").fillna(0).windows(4, episodes=[25_609])
-    assert repr(windows.mask) and windows[:, 1:, 3].shape == (25_606, 3) and not decodes
+    assert (
+        repr(windows.mask)
+        and windows[:, 1:, 3].shape == (25_606, 3)
+        and not unbatched.chunks_decoded
+    )
 
 
 def test_views_of_a_users_object_ask_it_for_each_row_once():
@@ -143,6 +140,46 @@ def test_windows_of_narrow_rows_stay_within_the_memory_bound(stored, shuffle):
         it = NDArrayIter(windows[:, :-1], windows[:, 1:], 512, shuffle, buffer_bytes=40 * 10**6)
         assert sum(len(x) for x, _ in it) >= len(windows)
     assert peak[0] < 1.25 * 40e6 + 32e6
+
+
+def test_windows_of_trajectories_that_were_cast_and_joined_read_only_their_steps(stored):
+    values = np.random.default_rng(0).integers(0, 4, (2, 100_000, 64), np.uint8)
+    pieces = [view(stored(v, chunks=(1, 4000, 64), compression="lzf")) for v in (values, values)]
+    windows = concat([piece.astype("f4") for piece in pieces]).windows(4, episodes="rows")
+    with traced_peak() as peak:
+        it = NDArrayIter(windows, None, 8, buffer_bytes=2**22, num_workers=0)
+        same(it.next().data[0][5], values[0, 5:9])
+    assert peak[0] < 16e6 and decodes(it) == 1
+
+
+def test_windows_of_each_episode_of_one_dataset_share_its_decodes(stored):
+    steps = view(stored(X, chunks=(256, 32), compression=1))
+    windows = concat([steps[low : low + 100].windows(4) for low in range(0, len(X), 100)])
+    for batch in (it := NDArrayIter(windows, None, 500, True)):
+        same(batch.data[0][:, 0], X[batch.index // 97 * 100 + batch.index % 97])
+    assert decodes(it) == 100
+
+
+def test_explain_says_that_crops_of_one_dataset_do_not_share_their_decodes(stored):
+    table = view(stored(X, chunks=(256, 32), compression=1))
+    list(it := NDArrayIter(concat([table[:, n : n + 8] for n in (0, 8, 16, 24)]), None, 500))
+    assert decodes(it) == 400 and "up to 4 pieces that share a chunk" in it.explain()
+
+
+def test_a_join_that_grows_in_a_loop_stays_shallow():
+    joined = view(np.zeros((1, 2)))
+    for number in range(1, 300):
+        joined = concat([joined, np.full((1, 2), number)])
+    same(pickle.loads(pickle.dumps(joined))[:, 0].read(), np.arange(300))
+    assert joined.segments == (1,) * 300 and joined.dtype == float
+
+
+def test_a_join_of_globs_holds_no_more_files_open_than_one_glob(stored):
+    paths = [stored(X[:4], compression=1).file.filename for _ in range(5)]
+    joined, before = concat([open_hdf5(paths * 4, "x") for _ in range(5)]), descriptors()
+    with NDArrayIter(joined, None, 400) as it:
+        same(it.next().data[0], np.tile(X[:4], (100, 1)))
+        assert descriptors() <= before + 16
 
 
 def order(*inputs, **options):

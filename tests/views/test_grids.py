@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ndbatch import NDArrayIter, open_hdf5, view
-from tests.support import same, traced_peak
+from tests.support import decodes, same, traced_peak
 from tests.views.oracle import windows_of
 
 
@@ -43,10 +43,10 @@ def test_24_steps_in_and_one_out_of_a_crop_are_xarrays(years, shuffle):
         same(batch.label[0], expected[batch.index, 24])
 
 
-def test_only_the_chunks_of_the_crop_are_decoded(years, decodes):
+def test_only_the_chunks_of_the_crop_are_decoded(years):
     t = open_hdf5(years[0], "t")[:, 1, 2:9, :4]
-    list(NDArrayIter(t.windows(25, episodes=t.segments), None, 16, True).repeat(2))
-    assert len(decodes) == 3 * 8 * 2
+    list((it := NDArrayIter(t.windows(25, episodes=t.segments), None, 16, True)).repeat(2))
+    assert decodes(it) == 3 * 8 * 2
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_window_of_contiguous_storage_takes_only_its_own_steps(stored, reopen)
     assert batch.data[0].sum() == 8 * 64 * 64 and peak[0] < dataset.nbytes / 2 / 4
 
 
-def test_a_window_decodes_only_the_chunks_of_its_own_steps(stored, decodes):
+def test_a_window_decodes_only_the_chunks_of_its_own_steps(stored, unbatched):
     windows = view(stored(FIELDS, chunks=(1, 4, 8, 8), compression=1)).windows(4, episodes="rows")
     same(windows[37 + 6], FIELDS[1, 6:10])
-    assert len(decodes) == 2
+    assert unbatched.chunks_decoded == 2

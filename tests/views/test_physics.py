@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ndbatch import NDArrayIter, concat, open_hdf5, view
-from tests.support import BACKENDS, same, to_numpy
+from tests.support import BACKENDS, decodes, same, to_numpy
 
 FEATURES = ["pt", "eta", "hits"]
 TYPES = {"pt": "f4", "eta": "f2", "hits": "u1", "valid": "?", "origin": "i4"}
@@ -21,20 +21,20 @@ def tracks(shape=(2000, 5), types=TYPES):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("shuffle", "share"), [(True, 6), (False, 40), ("chunks", 20)])
-def test_three_sets_of_34_fields_cost_one_decode(stored, decodes, backend, shuffle, share):
+def test_three_sets_of_34_fields_cost_one_decode(stored, backend, shuffle, share):
     records = tracks()
     jets = open_hdf5(stored(records, chunks=(20, 5), compression=1).file.filename, "x")
     inputs = {"x": jets[FEATURES], "mask": jets["valid"]}, jets["origin"][:, 0]
     options = {"backend": backend, "buffer_bytes": records.nbytes // share}
     expected = np.stack([records[name] for name in FEATURES], -1)
     assert len(jets.columns) == 34 and inputs[0]["x"].columns == FEATURES
-    for batch in NDArrayIter(*inputs, 50, shuffle, **options):
+    for batch in (it := NDArrayIter(*inputs, 50, shuffle, **options)):
         rows = to_numpy(batch.index)
         same(batch["x"], expected[rows])
         same(batch["mask"], records["valid"][rows])
         same(batch.label[0], records["origin"][rows, 0])
         assert [to_numpy(array).dtype for array in batch] == ["f4", "?", "i4"]
-    assert len(decodes) == 100
+    assert decodes(it) == 100
 
 
 def test_fields_may_be_arrays_and_compounds():

@@ -1,98 +1,119 @@
 import threading
 import time
-from queue import SimpleQueue
+from functools import partial
 
 import pytest
 
-from ndbatch.workers import Crew
+from ndbatch.workers import Stuck, ThreadPool
 from tests.support import our_threads, python
 
 
 @pytest.fixture(params=[0, 1, 4])
-def crew(request):
-    crew = Crew(request.param)
-    yield crew
-    crew.close()
+def pool(request):
+    pool = ThreadPool(request.param)
+    yield pool
+    pool.close()
     assert not our_threads()
 
 
-def test_each_job_runs_once(crew):
+def test_each_call_runs_once(pool):
     done = []
-    jobs = crew.start(done.append, 500)
-    jobs.wait(100)
-    assert set(range(100)) <= set(done)
-    jobs.wait(500)
+    for number, call in enumerate(pool.submit_all(partial(done.append, n) for n in range(500))):
+        pool.result(call)
+        assert number in done
     assert sorted(done) == list(range(500))
 
 
-def test_a_failure_reaches_only_those_who_wait_for_it(crew):
-    jobs = crew.start(lambda job: 1 / (job - 5), 10)
-    jobs.wait(5)
-    for _ in range(2):
-        with pytest.raises(ZeroDivisionError):
-            jobs.wait(10)
+def test_a_failure_reaches_only_those_who_wait_for_it(pool):
+    first, failing, last = pool.submit_all(partial(divmod, 6, n) for n in (1, 0, 2))
+    assert (pool.result(first), pool.result(last)) == ((6, 0), (3, 0))
+    with pytest.raises(ZeroDivisionError):
+        pool.result(failing)
 
 
-def test_a_job_may_wait_for_jobs_queued_behind_it(crew):
-    done = []
-    jobs = crew.start(done.append, 50)
-    calls = [crew.call(lambda: jobs.wait(50) or len(done), urgent=True) for _ in range(8)]
-    assert [call.result() for call in calls] == [50] * 8
+def test_urgent_calls_go_first():
+    pool, release, done = ThreadPool(1), threading.Event(), []
+    pool.submit(partial(release.wait, 30), urgent=True)
+    last = pool.submit(partial(done.append, "ordinary"))
+    pool.submit(partial(done.append, "urgent"), urgent=True)
+    release.set()
+    pool.result(last)
+    pool.close()
+    assert done == ["urgent", "ordinary"]
 
 
 def test_a_call_is_run_here_only_if_no_thread_has_begun_it():
-    crew, begun, release = Crew(1), threading.Event(), threading.Event()
-    first = crew.call(lambda: begun.set() or release.wait(10))
-    second, third = crew.call(threading.current_thread), crew.call(lambda: 1 / 0)
+    pool, begun, release = ThreadPool(1), threading.Event(), threading.Event()
+    first = pool.submit(lambda: begun.set() or release.wait(10))
+    second, third = pool.submit(threading.current_thread), pool.submit(lambda: 1 / 0)
     assert begun.wait(10)
     for call in (first, second, third):
-        call.run_here()
+        pool.run_here(call)
     assert (first.done, second.done) == (False, True)
     release.set()
-    assert first.result() and second.result() is threading.current_thread()
+    assert pool.result(first) and pool.result(second) is threading.current_thread()
     with pytest.raises(ZeroDivisionError):
-        third.result()
-    crew.close()
+        pool.result(third)
+    pool.close()
 
 
-def test_closing_drops_the_jobs_not_yet_started():
-    crew, started, done = Crew(1), threading.Event(), []
+def test_closing_drops_the_calls_not_yet_started():
+    pool, started, done = ThreadPool(1), threading.Event(), []
 
     def run(job):
         started.set()
         deadline = time.monotonic() + 30
-        while not crew.closed and time.monotonic() < deadline:
+        while not pool.closed and time.monotonic() < deadline:
             time.sleep(0.001)
         done.append(job)
 
-    crew.start(run, 1000)
+    pool.submit_all(partial(run, job) for job in range(1000))
     assert started.wait(30)
-    crew.close()
+    pool.close()
     assert (done, our_threads()) == ([0], [])
+
+
+def test_a_wait_for_daemons_times_out_and_dropping_the_pool_ends_them():
+    pool, release = ThreadPool(2, daemon=True), threading.Event()
+    pool.start(2)
+    with pytest.raises(Stuck):
+        pool.result(pool.submit(partial(release.wait, 30)), 0.01)
+    release.set()
+    threads = our_threads()
+    del pool
+    for thread in threads:
+        thread.join(30)
+    assert len(threads) == 2 and not our_threads()
 
 
 def test_ctrl_c_at_any_point_leaves_no_thread_behind():
     # Python runs a signal's handler on entering a function and after a call into C.
     code = """
     import itertools, os, sys, threading, time
-    from ndbatch.workers import Crew
+    from ndbatch.workers import ThreadPool
 
     def interrupt(frame, event, argument):
         if event in ("call", "c_return") and next(points) == chosen:
             raise KeyboardInterrupt
 
+    def work():
+        calls = pool.submit_all([int] * 4)
+        pool.run_here(calls[-1])
+        for call in calls:
+            pool.result(call)
+
     sys.setswitchinterval(1)
     sys.unraisablehook = lambda _: None  # In a weak reference's callback, it is only printed.
     for chosen in itertools.count():
-        crew, points = Crew(2), itertools.count()
+        pool, points = ThreadPool(2), itertools.count()
         try:
             sys.setprofile(interrupt)
-            for _ in range(2):
-                crew.start(abs, 4).wait(4)
-            crew.close()
+            work()
+            work()
+            pool.close()
         except KeyboardInterrupt:
-            crew.start(abs, 4).wait(0 if crew.closed else 4)
-            crew.close()
+            pool.closed or work()
+            pool.close()
         sys.setprofile(None)
         deadline = time.monotonic() + 30
         while threading.active_count() > 1 and time.monotonic() < deadline:
@@ -105,29 +126,9 @@ def test_ctrl_c_at_any_point_leaves_no_thread_behind():
 
 
 def test_the_waiter_does_the_work_if_no_thread_can_start():
-    done, crew, usual = [], Crew(2), threading.stack_size(2**60)
+    pool, usual = ThreadPool(2), threading.stack_size(2**60)
     try:
-        crew.start(done.append, 5).wait(5)
+        assert pool.result(pool.submit(threading.current_thread)) is threading.current_thread()
     finally:
         threading.stack_size(usual)
-        crew.close()
-    assert done == list(range(5))
-
-
-def test_a_waiting_thread_runs_later_jobs_and_keeps_their_errors_for_later():
-    crew, begun, helped = Crew(2), threading.Event(), threading.Event()
-
-    def run(job):
-        if job:
-            helped.set()
-            raise ZeroDivisionError
-        begun.set()
-        assert helped.wait(30)
-
-    queued = SimpleQueue()
-    waiter = crew.call(lambda: begun.wait(30) and queued.get().wait(1))
-    queued.put(jobs := crew.start(run, 2))
-    waiter.result()
-    with pytest.raises(ZeroDivisionError):
-        jobs.wait(2)
-    crew.close()
+        pool.close()

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.tiles import grid
+from ndbatch.storage.tiles import grid
 
 
 class NotAllowed(Exception):

@@ -1,10 +1,8 @@
-"""Where each chunk lies in the file, and fetching it from there."""
+"""Where each chunk lies in the file."""
 
 from __future__ import annotations
 
 import array
-import errno
-import itertools
 import math
 import os
 from collections.abc import Callable
@@ -13,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, pointers_for, run_edges
+from ndbatch.arrays import Array, Rows, rows_first
+from ndbatch.sources.chunked import ASK_LIBRARY
 from ndbatch.sources.hdf5 import allow_list
-from ndbatch.sources.hdf5.filters import Decoder
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.tiles import grid
+from ndbatch.storage.codecs import Decoder
+from ndbatch.storage.tiles import grid
 
-#: The offset given to a chunk that only h5py can be trusted with.
-ASK_H5PY = -1
 _LISTED_NUMBERS = 2**16
 _WRONG_LENGTH = "one of its chunks has the wrong length"
 
@@ -32,11 +29,6 @@ class ChunkIndex:
     offsets: Rows
     sizes: Array
     masks: Array
-
-    def of(self, key: Any) -> tuple[Rows, Rows, Array]:
-        """Return the three for the chunks `grid[key]`."""
-        sizes = self.sizes[key].ravel().astype(np.int64)
-        return self.offsets[key].ravel(), sizes, self.masks[key].ravel()
 
 
 def require_listable(handle: Handle) -> None:
@@ -51,9 +43,9 @@ def locate_chunks(handle: Handle, decoder: Decoder, axis: int) -> ChunkIndex:
     """List the chunks of a listable dataset, marking those that cannot be read as they are."""
     dataset = handle.dataset
     shape, chunk = np.array(dataset.shape), np.array(dataset.chunks)
-    counts = grid(dataset.shape, dataset.chunks)
+    counts = rows_first(grid(dataset.shape, dataset.chunks), axis)
     # Chunks that were never written stay with h5py too, which knows the rules for fill values.
-    tables = np.full(counts, ASK_H5PY, np.int64), np.zeros(counts, "u4"), np.zeros(counts, "u4")
+    tables = np.full(counts, ASK_LIBRARY, np.int64), np.zeros(counts, "u4"), np.zeros(counts, "u4")
     first = dataset.id.chunk_iter(lambda info: info)  # Returning something ends the iteration.
     allow_list.require(decoder.filtered or first.size == decoder.chunk_bytes, _WRONG_LENGTH)
     base = _address_base(handle, first)
@@ -67,30 +59,17 @@ def locate_chunks(handle: Handle, decoder: Decoder, axis: int) -> ChunkIndex:
             usable &= (sizes != decoder.chunk_bytes) | (corners + chunk <= shape).all(1)
         # A chunk that cannot be where the index says is read as empty, and so fails as damaged.
         possible = (sizes < 2**31) & (starts >= 0) & (starts + sizes <= handle.file_size)
-        places = tuple((corners[usable] // chunk).T)
+        places = rows_first(tuple((corners[usable] // chunk).T), axis)
         for table, values in zip(tables, (starts * possible, sizes * possible, masks), strict=True):
             table[places] = values[usable]
 
     list_chunks(dataset, enter)
-    return ChunkIndex(*(np.moveaxis(table, axis, 0) for table in tables))
+    return ChunkIndex(*tables)
 
 
 def mostly_written(dataset: Any, counts: tuple[int, ...]) -> bool:
     """Say whether tables for a grid of `counts` chunks are in proportion to the chunks stored."""
     return bool(math.prod(counts) <= 4 * dataset.id.get_num_chunks() + 2**20)
-
-
-def read_chunks(descriptor: int, offsets: Rows, sizes: Rows, lead: int) -> tuple[Array, Rows]:
-    """Return the chunks' stored bytes, after `lead` free ones, and where each starts in those."""
-    starts = pointers_for(sizes) + lead
-    stored = np.empty(starts[-1], np.uint8)
-    # Chunks that touch in the file are read together.
-    edges = run_edges(offsets - starts[:-1])
-    bounds, places = starts[edges].tolist(), np.maximum(offsets[edges[:-1]], 0).tolist()
-    rooms = map(stored.data.__getitem__, map(slice, bounds, bounds[1:]))
-    if sum(map(os.preadv, itertools.repeat(descriptor), zip(rooms), places)) < len(stored) - lead:
-        raise OSError(errno.EIO, "the file ends too soon")
-    return stored, starts[:-1]
 
 
 def stored_raw(dataset: Any, corner: tuple[int, ...], size: int, chunk_bytes: int) -> bool:

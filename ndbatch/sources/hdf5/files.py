@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import h5py
 
 from ndbatch.sources.hdf5 import encodings
-from ndbatch.sources.hdf5.handle import Handle, absolute, changed, reopening, stamp
+from ndbatch.sources.hdf5.handle import Handle, absolute, changed, reopening
 from ndbatch.sources.hdf5.netcdf import RENAMED
 from ndbatch.sources.hdf5.open import open_item
 from ndbatch.sources.protocol import Source
+from ndbatch.storage.bytes import stamp
 from ndbatch.text import printable
 
 #: An iterator holds this many of an input's files open, and opens the others for each read.

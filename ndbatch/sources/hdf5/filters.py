@@ -12,9 +12,9 @@ from typing import Any
 
 import h5py
 
-from ndbatch.sources.hdf5 import bulk, codecs
 from ndbatch.sources.hdf5.allow_list import NotAllowed, require
 from ndbatch.sources.hdf5.handle import Handle
+from ndbatch.storage import codecs
 from ndbatch.text import as_text, printable
 
 _GZIP, _SHUFFLE, _FLETCHER32, _LZF, _BLOSC, _ZSTD = 1, 2, 3, 32000, 32001, 32015
@@ -67,55 +67,29 @@ def require_filters(handle: Handle) -> None:
             ) from None
 
 
-class Decoder:
-    """Turns a chunk's stored bytes into its plain bytes.
-
-    A shuffle filter that comes first is left to the caller, who may need only a few of the rows.
-    """
-
-    def __init__(self, dataset: Any, element_bytes: int) -> None:
-        filters = filters_of(dataset)
-        self.filtered = bool(filters)
-        self.name = " + ".join(entry.name for entry in filters) or "unfiltered"
-        self.chunk_bytes: int = math.prod(dataset.chunks) * element_bytes
-        #: The number of byte planes that a decoded chunk is laid out in.
-        self.planes = 1
-        # Each step with its bit in a chunk's mask, which is set if the filter was skipped.
-        self._steps: list[tuple[int, Callable[[Any], Any]]] = []
-        size, compressed = self.chunk_bytes, False
-        for place, entry in enumerate(filters):
-            bit = 1 << place
-            if entry.code == _FLETCHER32:
-                self._steps.insert(0, (bit, partial(_each, codecs.verified)))
-                size += 4
-            elif compressed or entry.code not in _NAMES:
-                raise NotAllowed(f"its chunks are {self.name}")
-            elif entry.code != _SHUFFLE:
-                self._steps.insert(0, (bit, partial(_decompressor(entry), size)))
-                compressed = True
-            elif place or entry.values != (element_bytes,):
-                require(len(entry.values) == 1 and entry.values[0], "its shuffle filter is odd")
-                self._steps.insert(
-                    0, (bit, partial(_each, partial(codecs.unshuffled, entry.values[0])))
-                )
-            else:
-                self.planes = element_bytes
-        #: Does what `decode` does, for chunks with no mask, if there is only a codec to undo.
-        self.bulk = (
-            bulk.for_codec(filters[-1].name) if compressed and len(self._steps) == 1 else None
-        )
-
-    def decode(self, chunks: list[Any], mask: int = 0) -> list[Any]:
-        """Return the exact bytes of chunks that share a filter mask, or raise ValueError."""
-        # Many at once, so that a thread holds the GIL for an instant between two of them.
-        for bit, step in self._steps:
-            if not mask & bit:
-                chunks = step(chunks)
-        for size in set(map(len, chunks)) - {self.chunk_bytes}:  # No codec minds short output.
-            raise ValueError(f"it decodes to {size} bytes, not {self.chunk_bytes}")
-        if mask & 1 and self.planes > 1:
-            return [codecs.shuffled(self.planes, chunk) for chunk in chunks]
-        return chunks
+def decoder_of(dataset: Any, element_bytes: int) -> codecs.Decoder:
+    """Return the decoder of a dataset's chunks, if we know all its filters."""
+    filters = filters_of(dataset)
+    name = " + ".join(entry.name for entry in filters)
+    chunk_bytes = size = math.prod(dataset.chunks) * element_bytes
+    steps: list[tuple[int, Callable[[Any], Any]]] = []
+    planes, compressed = 1, False
+    for place, entry in enumerate(filters):
+        bit = 1 << place
+        if entry.code == _FLETCHER32:
+            steps.append((bit, partial(_each, codecs.verified)))
+            size += 4
+        elif compressed or entry.code not in _NAMES:
+            raise NotAllowed(f"its chunks are {name}")
+        elif entry.code != _SHUFFLE:
+            steps.append((bit, partial(_decompressor(entry), size)))
+            compressed = True
+        elif place or entry.values != (element_bytes,):
+            require(len(entry.values) == 1 and entry.values[0], "its shuffle filter is odd")
+            steps.append((bit, partial(_each, partial(codecs.unshuffled, entry.values[0]))))
+        else:
+            planes = element_bytes
+    return codecs.Decoder(name, chunk_bytes, steps[::-1], planes)
 
 
 def _each(step: Callable[[Any], Any], chunks: list[Any]) -> list[Any]:

@@ -12,14 +12,15 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, picked, ranges, rows_first, runs_of, spelled_out
 from ndbatch.columns import Column, DenseSpec, object_bytes
-from ndbatch.sources.hdf5.grouped import STRIDE, GroupedDataset, groups_holding
+from ndbatch.sources.chunked import STRIDE, GroupedDataset, groups_holding
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import StoredPlaces
 from ndbatch.sources.hdf5.sizes import require_some_chunks
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
-from ndbatch.sources.tiles import Tile, grid, tiles
-from ndbatch.storage import Piece
+from ndbatch.stats import count_read
+from ndbatch.storage.pieces import Piece
+from ndbatch.storage.tiles import Tile, chunk_starts, grid, tiles
 from ndbatch.text import as_text
 
 # Reading this much more costs about as much as one more call of h5py.
@@ -62,11 +63,13 @@ class SlicedDataset(GroupedDataset):
             # A virtual dataset's values, or external ones, are in files that we do not watch.
             stable=handle.read_only and not dataset.is_virtual and not dataset.external,
             threads=1,  # h5py has one lock.
-            scratch_bytes=3 * max(JOB_BYTES, chunk_bytes),
+            work_bytes=3 * max(JOB_BYTES, chunk_bytes),
         )
         sides = (*self._chunk[1:], *dataset.dtype.shape) if dataset.chunks else ()
         piece = Piece(spec, dataset.chunks and self._chunk[0], dtype.hasobject, sides)
         super().__init__(spec, hints, reads=[handle], groups=self.groups, pieces=[piece])
+        if dataset.chunks and not dataset.dtype.shape:
+            self.chunk_starts = chunk_starts(trailing, self._chunk[1:])
 
     def read_into(self, rows: RowList, out: Array) -> None:
         if self._tiles is None:  # A row may be far wider than any crop that is read of it.
@@ -100,6 +103,7 @@ class SlicedDataset(GroupedDataset):
             for low, high in runs_of(groups - np.arange(len(groups))):
                 found = dataset[groups[low] * length : (groups[high - 1] + 1) * length]
                 out[low * length :][: len(found)] = found
+                count_read(found.nbytes, bool(dataset.chunks) * (high - low))
 
     def request(self, starts: Rows, stops: Rows) -> int:
         # A slice may take in the rows between those that are wanted. Without chunks, libhdf5 also
@@ -118,12 +122,14 @@ class SlicedDataset(GroupedDataset):
                 own = slice(done, done := bisect.bisect_left(rows, end, done, key=int))
                 wanted = rows[own]
                 first = int(wanted[0])
+                bands = int(wanted[-1]) // self._chunk[0] - first // self._chunk[0] + 1
                 for tile in needed:
                     box, kept = tile.trimmed()
                     key = list(box)
                     key.insert(axis, slice(first, int(wanted[-1]) + 1))
                     values = dataset[tuple(key)]
                     values = np.moveaxis(values, axis, 0) if axis else values
+                    count_read(values.nbytes, bool(dataset.chunks) * bands * math.prod(tile.counts))
                     step = max(1, min(STRIDE, JOB_BYTES * len(values) // max(1, values.nbytes)))
                     for low in range(0, len(wanted), step):
                         found = values[spelled_out(wanted[low : low + step]) - first]

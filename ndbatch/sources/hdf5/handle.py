@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from io import FileIO
 from typing import Any
 
 import h5py
+import numpy as np
 
-from ndbatch.arrays import RowList
+from ndbatch.arrays import RowList, Rows
 from ndbatch.sources.hdf5.encodings import name
 from ndbatch.sources.hdf5.file_sizes import (
     file_object,
@@ -24,7 +26,9 @@ from ndbatch.sources.hdf5.file_sizes import (
 )
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.watched import WatchedPath
-from ndbatch.storage import DamagedChunk
+from ndbatch.storage.bytes import read_stretches, stamp
+from ndbatch.storage.pages import request_from_file
+from ndbatch.storage.pieces import DamagedChunk
 from ndbatch.text import printable
 
 #: h5py's re-entrant lock around libhdf5, which is not thread-safe. Some of h5py's low-level calls,
@@ -145,6 +149,31 @@ class Handle:
             f"Cannot read {self}: the chunk at {corner} is damaged ({fault}). Restore the file, "
             "or leave those rows out with rows=."
         )
+
+    def read_into(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> int:
+        """As `Bytes.read_into`, for stretches that the file must have."""
+        with self.any_descriptor() as descriptor:
+            try:
+                if read_stretches(descriptor, offsets, sizes, out) < len(out):
+                    raise OSError(errno.EIO, "the file ends too soon")
+            except OSError as error:
+                self.check()
+                raise OSError(error.errno, f"Cannot read {self}: {error}") from None
+        return len(out)
+
+    def will_need(self, offsets: Sequence[int], sizes: Sequence[int]) -> int:
+        """As `Bytes.will_need`."""
+        return self.request(np.array(offsets), np.add(offsets, sizes))
+
+    def request(self, starts: Rows, stops: Rows) -> int:
+        """Ask for stretches of the file. A damaged one may name any, so they are clipped."""
+        with self.any_descriptor() as descriptor:
+            size = self.file_size
+            return request_from_file(descriptor, starts.clip(0, size), stops.clip(0, size))
+
+    def stamp(self) -> Hashable:
+        """Return the file's stamp when we were given it. `check` refuses any other."""
+        return self._stat and stamp(self._stat)
 
     @contextmanager
     def descriptor(self) -> Iterator[int]:
@@ -315,11 +344,6 @@ def reopening(file: Any) -> Iterator[Callable[[Any], Handle]]:
 def absolute(path: str) -> str:
     """Return an absolute path. `abspath` would misread a ".." that follows a symbolic link."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-
-
-def stamp(stat: os.stat_result) -> tuple[int, int]:
-    """Return what changes when a file is written, and is the same on every machine that sees it."""
-    return stat.st_size, stat.st_mtime_ns
 
 
 def _stamp_of(stream: Any) -> tuple[int, int] | None:

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import mmap
-import os
 import weakref
 from abc import abstractmethod
-from functools import cache, partial
 
 import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, ranges, rows_first, spelled_out
 from ndbatch.columns import Column, Dense, DenseSpec
 from ndbatch.columns.memory import gather_runs, overlapping
-from ndbatch.sources.hdf5.allow_list import require
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.hdf5.places import contiguous_axes, request
-from ndbatch.sources.pages import axes_of, grid_places, request_rows
+from ndbatch.sources.hdf5.places import contiguous_axes
 from ndbatch.sources.protocol import Crop, Hints, Source
 from ndbatch.sources.strided import Reshape, Strided
-from ndbatch.sources.tiles import Tile, row_runs, tiles
-from ndbatch.storage import Piece
+from ndbatch.storage.pages import axes_of, grid_places, map_bytes, request_rows
+from ndbatch.storage.pieces import Piece
+from ndbatch.storage.tiles import Tile, row_runs, tiles
 
 _ROUTE = "HDF5 fast path: memory map"
 CHUNKS_ROUTE = f"{_ROUTE} of unfiltered chunks"
@@ -93,14 +89,12 @@ class MappedDataset(_Mapped, Strided):
         stored.take(spelled_out(rows), 0, room, "clip")  # The default mode gathers into a copy.
 
     def request(self, starts: Rows, stops: Rows) -> int:
-        return request_rows(
-            partial(request, self._handle), self._place[0], self._axes, starts, stops
-        )
+        return request_rows(self._handle.request, self._place[0], self._axes, starts, stops)
 
     def request_reshaped(self, reshape: Reshape, starts: Rows, stops: Rows) -> int:
         rows = reshape(whole := self.array())
         offset = self._place[0] + rows.ctypes.data - whole.ctypes.data
-        return request_rows(partial(request, self._handle), offset, axes_of(rows), starts, stops)
+        return request_rows(self._handle.request, offset, axes_of(rows), starts, stops)
 
     def _locate(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
         return starts * self.spec.dtype.itemsize, stops - starts
@@ -140,7 +134,7 @@ class MappedChunks(_Mapped):
             offsets = self._offsets[bands[:, None], chunks] + self._place[0]
             begin = offsets + (low[:, None] + first[runs]) * size
             end = offsets + (high[:, None] + last[runs]) * size
-            asked += request(self._handle, begin.ravel(), end.ravel())
+            asked += self._handle.request(begin.ravel(), end.ravel())
         return asked
 
     def _locate(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
@@ -163,29 +157,3 @@ class MappedChunks(_Mapped):
         tops = bands * length
         low, high = starts.repeat(counts) - tops, stops.repeat(counts) - tops
         return bands, np.maximum(low, 0), np.minimum(high, length)
-
-
-@cache
-def _c_library() -> ctypes.CDLL:
-    require(ctypes.sizeof(ctypes.c_long) == 8, "memory maps need a 64-bit system")
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_long
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
-
-
-def map_bytes(descriptor: int, offset: int, size: int) -> Array:
-    """Return a stretch of a file as a read-only array, which is unmapped when it is dropped.
-
-    This calls the C library because, before Python 3.13, `mmap.mmap` holds a descriptor for as
-    long as the map lives.
-    """
-    libc, lead = _c_library(), offset % mmap.ALLOCATIONGRANULARITY
-    length = lead + size
-    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset - lead)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    pages = (ctypes.c_ubyte * length).from_address(address)
-    weakref.finalize(pages, libc.munmap, address, length).atexit = False
-    return np.frombuffer(memoryview(pages).toreadonly(), np.uint8, offset=lead)

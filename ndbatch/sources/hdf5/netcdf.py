@@ -14,7 +14,7 @@ from ndbatch.arrays import Rows, runs_of
 from ndbatch.sources.hdf5 import allow_list, encodings
 from ndbatch.sources.hdf5.chunk_index import list_chunks
 from ndbatch.sources.packing import Unwritten, default_fill
-from ndbatch.sources.tiles import grid
+from ndbatch.storage.tiles import grid
 
 #: A variable is stored under this prefix if its name is taken by a dimension.
 RENAMED = "_nc4_non_coord_"

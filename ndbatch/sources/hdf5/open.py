@@ -12,8 +12,8 @@ import numpy as np
 from ndbatch.arrays import Array, index_dtype, rows_first
 from ndbatch.sources.hdf5 import allow_list, encodings, netcdf, sizes
 from ndbatch.sources.hdf5.chunk_index import locate_chunks, require_listable
-from ndbatch.sources.hdf5.filtered_chunks import ChunkedDataset
-from ndbatch.sources.hdf5.filters import Decoder, load_plugins, require_filters
+from ndbatch.sources.hdf5.chunk_table import chunked_dataset
+from ndbatch.sources.hdf5.filters import decoder_of, load_plugins, require_filters
 from ndbatch.sources.hdf5.h5py_slices import SlicedDataset
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
@@ -28,8 +28,9 @@ from ndbatch.sources.memory.csr import check_form, check_pointer_count
 from ndbatch.sources.nullable import with_mask
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.ragged import ragged_source
-from ndbatch.sources.tiles import grid
 from ndbatch.sources.wrappers import lengthened
+from ndbatch.storage.codecs import Decoder
+from ndbatch.storage.tiles import grid
 from ndbatch.text import printable
 
 CATEGORICAL_ROUTE = "HDF5 categorical, with its codes held in memory"
@@ -208,7 +209,7 @@ def _dataset(title: str, handle: Handle, layout: str, indexed: bool = True) -> S
 
 def _chunked(handle: Handle, axis: int, indexed: bool) -> Source:
     allow_list.plain_chunks(handle.dataset)
-    decoder = Decoder(handle.dataset, handle.dataset.dtype.itemsize)
+    decoder = decoder_of(handle.dataset, handle.dataset.dtype.itemsize)
     try:
         allow_list.direct_reading(handle)
         require_listable(handle)
@@ -217,17 +218,17 @@ def _chunked(handle: Handle, axis: int, indexed: bool) -> Source:
         if not (decoder.filtered and allow_list.every_chunk_exists(handle.dataset)):
             raise
         # h5py can still fetch the stored bytes. Decoding them here is faster, and checks them.
-        return ChunkedDataset(handle, axis, decoder, None, _reason(error))
+        return chunked_dataset(handle, axis, decoder, None, _reason(error))
     if index is None:
         return _unindexed(handle, axis, decoder)
     if decoder.filtered or (index.sizes != decoder.chunk_bytes).any():
-        return ChunkedDataset(handle, axis, decoder, index)
+        return chunked_dataset(handle, axis, decoder, index)
     return MappedChunks(handle, axis, index.offsets)
 
 
 def _unindexed(handle: Handle, axis: int, decoder: Decoder) -> Source:
     """Return a source with the route and the groups that its index would give it."""
-    source: Source = ChunkedDataset(handle, axis, decoder, None)
+    source: Source = chunked_dataset(handle, axis, decoder, None)
     if not decoder.filtered and allow_list.every_chunk_exists(handle.dataset):
         source.groups, source.hints = None, replace(source.hints, route=CHUNKS_ROUTE)
     return source

@@ -6,18 +6,16 @@ A wrong place would only waste a read, so this needs none of the checks of the d
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, at, disjoint, ranges, rows_first, run_edges
+from ndbatch.arrays import Array, Rows, disjoint, ranges, rows_first, run_edges
 from ndbatch.sources.hdf5.chunk_index import list_chunks, mostly_written
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.pages import grid_places, request_from_file, request_rows
-from ndbatch.sources.tiles import grid
+from ndbatch.storage.pages import grid_places, request_rows
+from ndbatch.storage.tiles import grid
 
 #: libhdf5 lets a heap grow to this size, unless a single row needs more.
 HEAP_BYTES = 2**16
@@ -41,17 +39,25 @@ class StoredPlaces:
         if not handle.lends_descriptor:
             return 0
         if self._offset:
-            return request_rows(partial(request, handle), self._offset, self._axes, starts, stops)
-        if self._unlisted:
+            return request_rows(handle.request, self._offset, self._axes, starts, stops)
+        if (tables := self.tables()) is None:
+            return 0
+        (offsets, sizes), length, asked = tables, self._chunk[self._axis], 0
+        bands = ranges(*disjoint(starts // length, (stops - 1) // length + 1))
+        for band, *cells in grid_places((len(bands), *offsets.shape[1:])):
+            chunks = (bands[band], *cells)
+            asked += handle.request(offsets[chunks], offsets[chunks] + sizes[chunks])
+        return asked
+
+    def tables(self) -> tuple[Rows, Array] | None:
+        """Return each chunk's offset and size, on a grid with the batch axis first."""
+        if self._unlisted and self._handle.lends_descriptor:
             self._unlisted = False
             with suppress(Exception):  # An odd file can make this fail, and h5py may still read it.
                 self._tables = self._listed()
-        if self._tables is None:
-            return 0
-        return request_bands(handle, *self._tables, self._chunk[self._axis], starts, stops)
+        return self._tables
 
     def _listed(self) -> tuple[Rows, Array] | None:
-        """Return each chunk's offset and size, on a grid with the batch axis first."""
         handle, counts = self._handle, grid(self._handle.shape, self._chunk)
         with handle.opened() as dataset:
             if not mostly_written(dataset, counts):
@@ -98,38 +104,10 @@ class HeapPlaces:
         low = (self._first_rows.searchsorted(starts, "right") - 1).clip(0)
         runs = ranges(*disjoint(low, self._first_rows.searchsorted(stops)))
         base = self._handle.user_block
-        return request(self._handle, self._offsets[runs] + base, self._ends[runs] + base)
-
-
-def request_bands(
-    handle: Handle,
-    offsets: Rows,
-    sizes: Array,
-    band_rows: int,
-    starts: Rows,
-    stops: Rows,
-    cells: Sequence[RowList] = (),
-) -> int:
-    """Ask for the chunks that hold runs of rows, given the offsets and sizes of every band's.
-
-    `cells` are the chunks that are wanted along each later axis, unless those are all.
-    """
-    bands = ranges(*disjoint(starts // band_rows, (stops - 1) // band_rows + 1))
-    sides, asked = [bands, *(cells or map(range, offsets.shape[1:]))], 0
-    for places in grid_places(tuple(map(len, sides))):
-        chunks = tuple(map(at, sides, places))
-        asked += request(handle, offsets[chunks], offsets[chunks] + sizes[chunks])
-    return asked
+        return self._handle.request(self._offsets[runs] + base, self._ends[runs] + base)
 
 
 def contiguous_axes(shape: tuple[int, ...], axis: int) -> list[tuple[int, int]]:
     """Return the stride and length of each axis of an array of bytes, with `axis` first."""
     strides = tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
     return list(zip(rows_first(strides, axis), rows_first(shape, axis), strict=True))
-
-
-def request(handle: Handle, starts: Rows, stops: Rows) -> int:
-    """Ask for stretches of the handle's file. A damaged one may name any, so they are clipped."""
-    with handle.any_descriptor() as descriptor:
-        size = handle.file_size
-        return request_from_file(descriptor, starts.clip(0, size), stops.clip(0, size))

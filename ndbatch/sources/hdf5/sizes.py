@@ -7,7 +7,7 @@ from typing import Any
 
 from ndbatch.limits import require_memory
 from ndbatch.sources.hdf5 import encodings
-from ndbatch.sources.tiles import grid
+from ndbatch.storage.tiles import grid
 
 # So much of what has to be read whole may be fill values that were never written.
 _MOST_UNWRITTEN_BYTES = 2**26

@@ -13,7 +13,7 @@ from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.sources.hdf5.open import CATEGORICAL_ROUTE, checked_matrix, open_unindexed
 from ndbatch.sources.matrix import matrix_route
 from ndbatch.sources.protocol import Hints, RowGroups, Source
-from ndbatch.storage import Piece
+from ndbatch.storage.pieces import Piece
 
 
 def stand_in(title: str, item: Any) -> Source:
@@ -45,8 +45,13 @@ class _StandIn(Source):
         self, shape: tuple[int, ...], hints: Hints, rows: int = 0, chunked: bool = False
     ) -> None:
         spec = DenseSpec(shape, np.dtype(np.uint8))
-        groups, piece = RowGroups(rows) if rows else None, Piece(spec, rows if chunked else None)
+        groups = RowGroups(rows, rows * spec.row_bytes * chunked) if rows else None
+        piece = Piece(spec, rows if chunked else None)
         super().__init__(spec, hints, reads=(), groups=groups, pieces=[piece])
+
+    @property
+    def notices_writes(self) -> bool:
+        return self.hints.stable
 
     def take(self, rows: Rows) -> NoReturn:
         raise TypeError("A stand-in has no rows to read.")

@@ -19,9 +19,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndbatch.sources import frames
 from ndbatch.sources.hdf5.allow_list import NotAllowed, require
 from ndbatch.sources.hdf5.filters import Filter, filters_of
+from ndbatch.storage import frames
 
 # HDF5 leaves the numbers from 32768 to 65535 to filters that are not shared.
 _OURS = 61_453

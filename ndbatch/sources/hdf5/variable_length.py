@@ -13,16 +13,17 @@ import numpy as np
 from ndbatch.arrays import Array, DType, Rows, is_number, pointers_for, runs_of
 from ndbatch.columns import RaggedRows, RaggedSpec
 from ndbatch.limits import require_memory
+from ndbatch.sources.chunked import groups_holding
 from ndbatch.sources.hdf5 import allow_list, sizes
 from ndbatch.sources.hdf5.chunk_index import list_chunks, stored_raw
-from ndbatch.sources.hdf5.filters import Decoder
-from ndbatch.sources.hdf5.grouped import groups_holding
+from ndbatch.sources.hdf5.filters import decoder_of
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.places import HEAP_BYTES, HeapPlaces, StoredPlaces
 from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier, stored_size
 from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.protocol import JOB_BYTES, Hints, RowGroups, Source
-from ndbatch.storage import Piece
+from ndbatch.stats import count_read
+from ndbatch.storage.pieces import Piece
 
 ROUTE = "HDF5 through h5py, because its rows differ in length"
 # What a row takes while the lengths are read, and then in pointers and in the plan.
@@ -82,7 +83,7 @@ class RaggedDataset(Source):
             paged=handle.lends_descriptor,
             stable=handle.read_only and not dataset.is_virtual and not dataset.external,
             threads=1,  # h5py has one lock.
-            scratch_bytes=4 * JOB_BYTES,
+            work_bytes=4 * JOB_BYTES,
         )
         piece = Piece(spec, dataset.chunks and dataset.chunks[0])
         super().__init__(spec, hints, reads=[handle], groups=groups, pieces=[piece])
@@ -93,7 +94,7 @@ class RaggedDataset(Source):
         # As points, any rows take one call. A list of them would become a hyperslab for each.
         calls = (taken.starts * spec.value_bytes + np.arange(len(rows)) * _ARRAY_BYTES) // JOB_BYTES
         with self._handle.opened((0, rows)) as dataset:
-            self._verifier.verify(dataset, groups_holding(rows, self._chunk_rows))
+            self._verifier.verify(dataset, chunks := groups_holding(rows, self._chunk_rows))
             for low, high in runs_of(calls):
                 points, found = dataset.id.get_space(), np.empty(high - low, dataset.dtype)
                 points.select_elements(rows[low:high, None].astype(np.uint64))
@@ -104,6 +105,7 @@ class RaggedDataset(Source):
                 if filled := list(filter(len, arrays)):
                     room = taken.values[taken.starts[low] : taken.stops[high - 1]]
                     np.concatenate(filled, out=room, casting="unsafe")
+        count_read(taken.values.nbytes, self.chunked and len(chunks))
         return taken
 
     def request(self, starts: Rows, stops: Rows) -> int:
@@ -165,7 +167,7 @@ class RaggedDataset(Source):
             return
         allow_list.require(self._handle.read_only, "its chunks may not have been flushed")
         allow_list.require(allow_list.every_chunk_exists(dataset), "it is partly written")
-        decoder = Decoder(dataset, size)
+        decoder = decoder_of(dataset, size)
         allow_list.require(decoder.planes == 1, "its bytes are shuffled")
         with self._handle.opened():
             if not decoder.filtered:

@@ -17,9 +17,10 @@ import numpy as np
 from ndbatch.arrays import Array, Rows, ranges
 from ndbatch.sources.hdf5 import allow_list
 from ndbatch.sources.hdf5.chunk_index import list_chunks, stored_raw
-from ndbatch.sources.hdf5.filters import Decoder
+from ndbatch.sources.hdf5.filters import decoder_of
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.hdf5.trial_decoding import TrialDecoder
+from ndbatch.storage.codecs import Decoder
 
 
 class ChunkVerifier:
@@ -128,7 +129,7 @@ def _size_in_file(kind: Any, address_bytes: int) -> int:
 def _decoder(dataset: Any) -> Decoder | TrialDecoder:
     size = stored_size(dataset)
     try:
-        return Decoder(dataset, size)
+        return decoder_of(dataset, size)
     except allow_list.NotAllowed:
         return TrialDecoder(dataset, size)
 

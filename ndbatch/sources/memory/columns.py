@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column, Dense, DenseSpec, RowSpec
-from ndbatch.sources.pages import map_of, request_from_map
-from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.protocol import File, Hints, Source
 from ndbatch.sources.strided import Reshape, Strided
+from ndbatch.storage.pages import map_of, request_from_map
 
 
 class ColumnSource(Source):
-    """All the rows, as one column."""
+    """All the rows, as one column, whose arrays may be maps of `files`."""
 
-    def __init__(self, spec: RowSpec, column: Column, route: str) -> None:
-        super().__init__(spec, Hints(route, in_memory=True), reads=())
-        self._column = column
+    def __init__(
+        self, spec: RowSpec, column: Column, hints: Hints, files: Sequence[File] = ()
+    ) -> None:
+        super().__init__(spec, hints, reads=files)
+        self.column = column
 
     def take(self, rows: Rows) -> Column:
-        return self._column.take(rows)
+        self.check()
+        return self.column.take(rows)
+
+    def request(self, starts: Rows, stops: Rows) -> int:
+        return sum(request_from_map(*runs) for runs in self.column.places(starts, stops))
 
 
 class ArraySource(Strided):

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, csr, index_dtype, native
+from ndbatch.arrays import Array, csr, index_dtype, native
 from ndbatch.columns import Csr, CsrSpec
 from ndbatch.limits import require_memory
 from ndbatch.sources.layouts import require_rows_first
 from ndbatch.sources.memory.columns import ColumnSource
-from ndbatch.sources.pages import map_of, request_from_map
-from ndbatch.sources.protocol import Source
-from ndbatch.sources.watched import files_mapped_by, watched
+from ndbatch.sources.protocol import Hints, Source
+from ndbatch.sources.watched import files_mapped_by
+from ndbatch.storage.pages import map_of
 
 # What a row of a matrix in a file takes while its pointers are read and checked.
 _INDEX_BYTES = 10
@@ -45,22 +44,8 @@ def open_sparse(title: str, matrix: Any, layout: str) -> Source:
     data = np.require(matrix.data[stored], spec.working_dtype, ["C", "A"])
     # scipy caches this fact on a matrix and trusts it, so ask a new one over the same arrays.
     canonical = csr(spec.kind, data, indices, pointers, shape[1]).has_canonical_format
-    return watched(_Matrix(spec, Csr(spec, data, indices, pointers, bool(canonical)), route), files)
-
-
-class _Matrix(ColumnSource):
-    """A matrix whose arrays may be memory maps."""
-
-    spec: CsrSpec
-
-    def __init__(self, spec: CsrSpec, column: Csr, route: str) -> None:
-        super().__init__(spec, column, route)
-        self._mapped = [a for a in (column.data, column.indices) if map_of(a) is not None]
-        self.hints = replace(self.hints, paged=bool(self._mapped))
-
-    def request(self, starts: Rows, stops: Rows) -> int:
-        runs = self.spec.offsets(starts), self.spec.offsets(stops)
-        return sum(request_from_map(array, *runs) for array in self._mapped)
+    hints = Hints(route, in_memory=True, paged=any(map_of(a) is not None for a in (data, indices)))
+    return ColumnSource(spec, Csr(spec, data, indices, pointers, bool(canonical)), hints, files)
 
 
 def check_form(title: str, shape: tuple[int, ...], layout: str) -> None:

@@ -19,7 +19,7 @@ class Wrapper(Source):
             # Jobs are sized by what is read, which may be far more than what is kept.
             whole = inner.spec.bytes_of(range(inner.spec.shape[0])) // max(1, inner.spec.shape[0])
             groups = replace(groups, decoded_bytes=max(groups.decoded_bytes, groups.rows * whole))
-            hints = replace(hints, scratch_bytes=hints.scratch_bytes + 2 * JOB_BYTES)
+            hints = replace(hints, work_bytes=hints.work_bytes + 2 * JOB_BYTES)
         super().__init__(spec, hints, reads=[inner], groups=groups, pieces=inner.pieces)
         self.inner = inner
 

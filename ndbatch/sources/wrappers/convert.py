@@ -48,9 +48,9 @@ class Converted(RowWise):
         self, inner: Source, spec: RowSpec, convert: Callable[[Array], Array], may_fail: bool
     ) -> None:
         super().__init__(inner, spec)
-        self._convert = convert
+        self._convert, self.chunk_starts = convert, inner.chunk_starts
         if may_fail:
-            # A cache would convert a whole group at once, and so fail at another row's batch.
+            # To keep it would convert a whole group at once, and so fail at another row's batch.
             self.hints = replace(self.hints, stable=False)
 
     def changed(self, column: Column) -> Column:

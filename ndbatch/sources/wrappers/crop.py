@@ -10,6 +10,8 @@ from ndbatch.arrays import (
     Array,
     RowList,
     Rows,
+    ascends,
+    count_below,
     distinct,
     is_all,
     picked,
@@ -37,6 +39,8 @@ class _Cropped(Wrapper):
     def __init__(self, inner: Source, spec: DenseSpec, axes: Sequence[RowList]) -> None:
         super().__init__(inner, spec)
         self._axes = axes
+        if inner.chunk_starts and all(map(len, axes)) and all(map(ascends, axes)):
+            self.chunk_starts = list(map(_chunk_starts, axes, inner.chunk_starts))
 
     def take(self, rows: Rows) -> Dense:
         out = np.empty((len(rows), *self.spec.shape[1:]), self.spec.dtype)
@@ -62,3 +66,9 @@ class _Cropped(Wrapper):
             return self.inner.read_crop(rows, crop, out)
         self.inner.read_crop(rows, crop, read := np.empty((len(rows), *map(len, crop)), out.dtype))
         out[...] = picked(read, order)
+
+
+def _chunk_starts(places: RowList, starts: RowList) -> Rows:
+    """Return which of the ascending `places` are the first in their chunks."""
+    first, end = count_below(starts, np.array([places[0], places[-1]]) + 1).tolist()
+    return np.unique(np.append(0, count_below(places, spelled_out(starts[first:end]))))

@@ -21,7 +21,7 @@ class _Lengthened(Source):
     def __init__(self, inner: Source, shape: tuple[int, ...], fill: Any) -> None:
         self._inner, self._fill = inner, fill
         spec, piece = DenseSpec(shape, inner.spec.dtype), inner.pieces[0]
-        hints = replace(inner.hints, scratch_bytes=inner.hints.scratch_bytes + 2 * JOB_BYTES)
+        hints = replace(inner.hints, work_bytes=inner.hints.work_bytes + 2 * JOB_BYTES)
         pieces = [replace(piece, spec=spec)]
         super().__init__(spec, hints, reads=[inner], groups=inner.groups, pieces=pieces)
 

@@ -10,7 +10,7 @@ from ndbatch.arrays import Array, RowList, Rows, compact, runs_of
 from ndbatch.columns import Dense, DenseSpec, RaggedRows, RaggedSpec
 from ndbatch.sources.protocol import JOB_BYTES, RowGroups, Source
 from ndbatch.sources.strided import Reshaped, Strided
-from ndbatch.storage import Beneath, Piece
+from ndbatch.storage.pieces import Beneath, Piece
 
 # Steps that lie in no chunk are read about this much at a time.
 _RUN_BYTES = 2**16
@@ -68,7 +68,7 @@ class _Steps(Source):
             edges = None if whole.edges is None else whole.edges * length
             size = max(whole.decoded_bytes, whole.rows * length * step_bytes)
             groups = RowGroups(whole.rows * length, size, edges)
-        hints = replace(inner.hints, scratch_bytes=inner.hints.scratch_bytes + 2 * JOB_BYTES)
+        hints = replace(inner.hints, work_bytes=inner.hints.work_bytes + 2 * JOB_BYTES)
         super().__init__(piece.spec, hints, reads=[inner], groups=groups, pieces=[piece])
 
     def take(self, rows: Rows) -> Dense:

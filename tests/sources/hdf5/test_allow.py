@@ -11,7 +11,7 @@ import pytest
 
 from ndbatch import NDArrayIter
 from tests.sources.hdf5.oracle import agrees_with_h5py
-from tests.support import python, same
+from tests.support import decodes, python, same
 
 X = np.arange(1, 241, dtype=np.int32).reshape(30, 8)
 GZIP = {"chunks": (4, 3), "compression": "gzip"}
@@ -203,12 +203,12 @@ def test_checksums_agree_with_libhdf5s(stored, size, fill):
     assert FAST in agrees_with_h5py(stored(x, chunks=(1, size), fletcher32=True))
 
 
-def test_chunks_that_lzf_could_not_shrink_stay_on_the_fast_path(stored, decodes):
+def test_chunks_that_lzf_could_not_shrink_stay_on_the_fast_path(stored):
     noise = np.random.default_rng(0).integers(0, 256, (20, 100), np.uint8)
     dataset = stored(noise, chunks=(5, 100), compression="lzf")
     assert dataset.id.get_chunk_info(0).filter_mask == 1
-    same(NDArrayIter(dataset, batch_size=20).next().data[0], noise)
-    assert len(decodes) == 4
+    same((it := NDArrayIter(dataset, batch_size=20)).next().data[0], noise)
+    assert decodes(it) == 4 and FAST in it.explain()
 
 
 def test_a_type_that_numpy_lacks_is_refused_by_name(stored):

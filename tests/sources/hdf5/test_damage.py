@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 from ndbatch import NDArrayIter
-from ndbatch.sources.hdf5 import filtered_chunks
 from tests.support import same
 
 X = np.arange(40_000 * 16, dtype=np.float32).reshape(-1, 16)
@@ -121,18 +120,18 @@ def test_a_file_closed_mid_epoch_is_an_error(stored, storage, buffer_bytes):
 def test_a_file_closed_during_a_read_gives_no_rows_of_another(stored, monkeypatch):
     # Chunks that are only shuffled lie at the same places in both files, and always decode.
     dataset, other = (stored(x[:900], chunks=(100, 16), shuffle=True) for x in (X, -X))
-    number, read_chunks = dataset.file.id.get_vfd_handle(), filtered_chunks.read_chunks
+    number, read = dataset.file.id.get_vfd_handle(), os.preadv
     it, named = NDArrayIter(dataset, None, 900, num_workers=0), names(dataset)
 
     def after_closing(*arguments):
         dataset.file.close()
         os.dup2(other.file.id.get_vfd_handle(), number)
         try:
-            return read_chunks(*arguments)
+            return read(*arguments)
         finally:
             os.close(number)
 
-    monkeypatch.setattr(filtered_chunks, "read_chunks", after_closing)
+    monkeypatch.setattr(os, "preadv", after_closing)
     with pytest.raises(ValueError, match=named + ".*closed"):
         it.next()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ndbatch import DataLoader, NDArrayIter
-from ndbatch.sources.hdf5 import codecs
+from ndbatch.storage import codecs
 from tests.support import same
 
 X = np.random.default_rng(0).integers(1, 200, (60, 501)).astype(np.int32)

@@ -1,0 +1,1 @@
+"""From a plan and its sources to batches, ahead of the loop."""

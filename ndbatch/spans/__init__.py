@@ -1,1 +1,0 @@
-"""Reading many rows at once: what lies behind `NDArrayIter`."""

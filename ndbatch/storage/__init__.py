@@ -1,0 +1,1 @@
+"""Bytes in files: where chunks lie, undoing their codecs, and scratch files."""
