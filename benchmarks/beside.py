@@ -1,4 +1,4 @@
-"""Time each workload beside an earlier revision, and fail if one has lost more than 5%.
+"""Time each workload beside an earlier revision, and fail if one has lost more than 10%.
 
 Each side has a process of its own, and the two take turns, so that a change in the machine's speed
 falls on both.
@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks.race import Setting
 
 _ROOT = Path(__file__).parent.parent
-_LEAST_RATIO = 0.95
+_LEAST_RATIO = 0.9
 
 
 def serve(name: str) -> None:

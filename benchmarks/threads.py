@@ -16,12 +16,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import h5py
-from ndbatch.spans.buffer import Buffer
+from ndbatch.reading.store import Store
 
 from benchmarks import data
 from benchmarks.race import clocked
 from ndbatch import NDArrayIter
-from ndbatch.workers import usable_cores
+from ndbatch.limits import usable_cores
 
 # The default buffer, which leaves room for many threads' scratch memory, holds each file whole.
 # So a new iterator's first epoch decodes each chunk once.
@@ -59,17 +59,18 @@ def _gil_share(dataset: h5py.Dataset, size: int, library: Path) -> str:
         return ""
     source = Path(__file__).with_name("gil.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-    state, counts, fill = ctypes.c_int(), (ctypes.c_long * 2)(), Buffer.fill
+    state, counts, fill = ctypes.c_int(), (ctypes.c_long * 2)(), Store.fill
 
-    def watched(*arguments: object) -> None:
+    def watched(*arguments: object) -> object:
         state.value = 1
-        fill(*arguments)
+        groups = fill(*arguments)
         state.value = 0
+        return groups
 
     watch = ctypes.CDLL(str(library)).watch
     watcher = threading.Thread(target=watch, args=(ctypes.byref(state), counts), daemon=True)
     watcher.start()
-    with patch.object(Buffer, "fill", watched):
+    with patch.object(Store, "fill", watched):
         _seconds(dataset, size, 0)
     state.value = 2
     watcher.join()

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
-from ndbatch.spans.lookahead import Lookahead
+from ndbatch.reading.prefetch import Lookahead
 
 from benchmarks.race import Runner, Setting
 from benchmarks.workloads import WORKLOADS

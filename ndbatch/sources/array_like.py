@@ -56,7 +56,8 @@ _UNMASK = "Have it give them a value, as numpy's .filled(value) does."
 _READERS = {"h5py", "netCDF4", "numcodecs", "zarr"}
 _WRONG_INDEX = (LookupError, MemoryError, NotImplementedError, TypeError)
 _LIBRARIES = {*_READERS, "anndata", "dask", "h5netcdf", "ndbatch", "xarray"}
-_CHUNKED_LIBRARIES = {"dask", "netCDF4", "xarray", "zarr"}
+# Arrays of these take slices and boxes. Ours is the wrapper of a netCDF4 variable.
+_CHUNKED_LIBRARIES = {"dask", "ndbatch", "xarray", "zarr"}
 _is_dask = is_from({"dask"}, {"Array"})
 is_xarray = is_from({"xarray"}, {"DataArray", "Variable"})
 
@@ -380,7 +381,7 @@ def _chunk_starts(array: Any, shape: tuple[int, ...], axis: int) -> tuple[RowLis
     if chunks is None and is_xarray(array) and not is_loaded(array):
         sides = array.encoding.get("preferred_chunks") or {}
         chunks = sides and tuple(map(sides.get, array.dims, array.shape))
-    elif package_of(type(array)) == "netCDF4" and hasattr(array, "chunking"):
+    elif package_of(type(array)) in _LIBRARIES and hasattr(array, "chunking"):  # netCDF4's.
         chunks = array.chunking()
     if not isinstance(chunks, tuple | list) or len(chunks) != len(shape) or not all(shape):
         return ()

@@ -87,6 +87,10 @@ class NetcdfVariable:
         self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
         self._packed = variable.scale and not _keeps_integers(variable)
 
+    def chunking(self) -> Any:
+        """Return a chunk's length on each axis, if it has chunks."""
+        return getattr(self._variable, "chunking", str)()
+
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, int):  # A lone masked value would have no dtype.
             return self[key : key + 1][0]
