@@ -20,7 +20,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench cold warm trainers beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench scaling larger cold warm trainers beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -51,6 +51,12 @@ test-tensorflow: $(TENSORFLOW)/ready
 
 bench: $(NEWEST)/bench $(OLDEST)/ready $(ANNBATCH)/ready
 	$(NEWEST)/bin/python -m benchmarks --write
+
+scaling: $(NEWEST)/bench $(ANNBATCH)/ready
+	$(NEWEST)/bin/python -m benchmarks.scaling
+
+larger: $(NEWEST)/bench
+	$(NEWEST)/bin/python -m benchmarks.larger
 
 cold: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.cold

@@ -16,12 +16,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import h5py
-from ndbatch.reading.store import Store
 
 from benchmarks import data
 from benchmarks.race import clocked
 from ndbatch import NDArrayIter
 from ndbatch.limits import usable_cores
+from ndbatch.reading.store import Store
 
 # The default buffer, which leaves room for many threads' scratch memory, holds each file whole.
 # So a new iterator's first epoch decodes each chunk once.

@@ -13,10 +13,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
 
-from ndbatch.reading.prefetch import Lookahead
-
 from benchmarks.race import Runner, Setting
 from benchmarks.workloads import WORKLOADS
+from ndbatch.reading.prefetch import Lookahead
 
 _NAMES = "contiguous", "files", "gzip", "gzip-images", "h5ad", "variable-length"
 _MOST_COST = 0.05

@@ -273,7 +273,7 @@ def _measured(needs: RowsNeeded, plan: Plan, threads: int, buffer_bytes: int) ->
             # Neighbouring rows can be unlike the rest, and a scan gains nothing from longer spans.
             if not plan.in_order or whole * share <= buffer_bytes:
                 return replace(needs, share=share)
-    if isinstance(spec, UnevenSpec) or hints.threads <= 1:
+    if hints.threads <= 1:
         return needs
     job_room = min(_work_room(buffer_bytes) // max(1, threads), buffer_bytes // 2)
     times = min(max(1, job_room // max(1, hints.work_bytes)), _MOST_JOB_GROWTH)

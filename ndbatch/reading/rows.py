@@ -57,7 +57,7 @@ class SourceRows:
     def read(self, indices: Indices) -> Column:
         """Return these rows."""
         take = partial(take_now, self.view.source, prefetcher=self._prefetcher)
-        return self.view.rows_from(take, np.array(indices, np.int64))
+        return self.view.read(take, np.array(indices, np.int64))
 
     @cached_property
     def _prefetcher(self) -> Prefetcher | None:

@@ -194,7 +194,10 @@ class Span:
             each.source: self._supply(each, piles.get(each.source), urgent, jobs)
             for each in budget.inputs
         }
-        self._supplies = [(f.view, supplies[f.view.source]) for f in shared.pipeline.fields]
+        views = ((f.view, supplies[f.view.source]) for f in shared.pipeline.fields)
+        self._readers = [
+            view.reader(own.take, rows, own.slots, own.gatherer) for view, own in views
+        ]
         jobs.sort(key=lambda job: job[0])
         self._first_uses, self._jobs = [use for use, _ in jobs], [job for _, job in jobs]
         self._calls, self._waited = shared.pool.submit_all(self._jobs), 0
@@ -236,7 +239,8 @@ class Span:
 
     def gather(self, block: range, widest: bool = False) -> Gathered:
         """Take the rows of the batches in `block`, and cut them into those batches."""
-        low, high = self._place_of(block.start), self._place_of(block.stop)
+        start_of = self.epoch.start_of
+        low, high = start_of(block.start) - self._start, start_of(block.stop) - self._start
         rows, columns = self._take(slice(low if low > 0 else 0, high))
         if low < 0 and self.head is not None:
             rows = np.concatenate([self.head[0], rows])
@@ -248,7 +252,7 @@ class Span:
         self._wait(len(self._calls))
         if not (spare := self.stop - self.epoch.start_of(self.batches.stop)):
             return None
-        rows, columns = self._take(slice(-spare, None))
+        rows, columns = self._take(slice(len(self._rows) - spare, len(self._rows)))
         # Copies, since ragged rows would keep this span's store alive.
         return rows, [column.concat([column]) for column in columns]
 
@@ -307,10 +311,7 @@ class Span:
         return self.epoch.start_of(batch) - self._start
 
     def _take(self, stretch: slice) -> tuple[Rows, list[Column]]:
-        rows, columns = self._rows[stretch].copy(), []
-        for view, (take, gatherer, slots) in self._supplies:
-            own = None if slots is None else slots[stretch]
-            columns.append(view.rows_from(take, rows, own, gatherer))
+        rows, columns = self._rows[stretch].copy(), [read(stretch) for read in self._readers]
         if self._mapped_bytes:
             count_read(round(self._mapped_bytes * len(rows)))
         return rows, columns

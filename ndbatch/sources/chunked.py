@@ -26,7 +26,7 @@ from ndbatch.arrays import (
     spelled_out,
 )
 from ndbatch.columns import Column, Dense, DenseSpec
-from ndbatch.columns.memory import gather_runs
+from ndbatch.columns.memory import take_runs
 from ndbatch.lazy import cached_property
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
 from ndbatch.stats import count_read
@@ -73,8 +73,10 @@ class GroupedDataset(Source):
         groups = _distinct(ranges(first, (stops - 1) // length + 1))
         self.read_whole(groups, values := np.empty(len(groups) * length, dtype))
         # A run's groups are neighbours among those read, so it is unbroken there.
-        addresses = (groups.searchsorted(first) * length + within) * dtype.itemsize
-        return Dense(gather_runs(values.view(np.uint8), addresses, stops - starts, dtype))
+        places = groups.searchsorted(first) * length + within
+        if len(places) == 1:
+            return Dense(values[places[0] :][: stops[0] - starts[0]])
+        return Dense(take_runs(values, places, places + stops - starts))
 
 
 def groups_holding(rows: RowList, length: int) -> Rows:
@@ -119,13 +121,18 @@ class ChunkTable(ABC):
         """Return each chunk's stored bytes, or `None` to ask the library, and its filter mask."""
         chunks: list[Any] = []
         for file, offsets, sizes in self.locate(numbers):
-            room = np.empty(sum(sizes), np.uint8).data
+            edges = [0, *itertools.accumulate(sizes)]
+            room = np.empty(edges[-1], np.uint8).data
             try:
                 room = room[: file.read_into(offsets, sizes, room)]
             except FileNotFoundError:
                 offsets = [ASK_LIBRARY] * len(sizes)
-            for offset, size, end in zip(offsets, sizes, itertools.accumulate(sizes)):  # noqa: B905
-                chunks.append(None if offset == ASK_LIBRARY else room[end - size : end])
+            found: Iterable[Any] = map(room.__getitem__, map(slice, edges, edges[1:]))
+            if ASK_LIBRARY in offsets:
+                found = (
+                    None if n == ASK_LIBRARY else c for n, c in zip(offsets, found, strict=True)
+                )
+            chunks += found
         return chunks, [0] * len(chunks)
 
     def cells(self, numbers: Rows) -> list[Rows]:
@@ -219,22 +226,25 @@ class ChunkedArray(GroupedDataset):
 
     def _decoded(self, numbers: Rows, out: Array | None = None) -> Array:
         """Return a line of bytes for each of these chunks, in `out` if that is given."""
-        size = self._decoder.chunk_bytes
-        step = max(1, JOB_BYTES // max(_LEAST_CHUNK_BYTES, size))
+        size, step = self._decoder.chunk_bytes, JOB_BYTES // _LEAST_CHUNK_BYTES
         if out is None and len(numbers) == 1:
             return np.frombuffer(self._chunks(numbers)[0], np.uint8)[None]
         out = np.empty((len(numbers), size), np.uint8) if out is None else out
         for low in range(0, len(numbers), step):
-            lines = [np.frombuffer(c, np.uint8) for c in self._chunks(numbers[low : low + step])]
-            # Unlike `bytes.join`, this lets go of the GIL while it copies.
-            np.concatenate(lines, out=out[low : low + step].reshape(-1))
+            lines = out[low : low + step]
+            # numpy would let go of the GIL for each chunk, and wait to get it back.
+            room = lines.reshape(-1).data
+            for place, chunk in enumerate(self._chunks(numbers[low : low + step], lines)):
+                room[place * size : (place + 1) * size] = chunk
         return out
 
-    def _chunks(self, numbers: Rows) -> list[Any]:
-        stored, masks = self._table.fetch(numbers)
+    def _chunks(self, numbers: Rows, out: Array | None = None) -> list[Any]:
+        """Return these chunks decoded, or none if they have been decoded into `out`."""
+        (stored, masks), together = self._table.fetch(numbers), self._decoder.together
         if all(stored) and not any(masks):
             with suppress(ValueError):  # Then find the chunk at fault.
-                chunks = self._decoder.decode(stored)
+                done = together and out is not None and together(stored, out)
+                chunks = [] if done else self._decoder.decode(stored)
                 count_read(sum(map(len, stored)), len(stored))
                 return chunks
         return [

@@ -56,7 +56,7 @@ class MatrixSource(Source):
             size = min(values, int(pointers[-1])) * max(data.dtype.itemsize, indices.dtype.itemsize)
             groups = replace(RowGroups.of_values(pointers, values), decoded_bytes=size)
             # An array's stored, decoded and unshuffled chunks, beside the job's rows.
-            hints = replace(hints, work_bytes=5 * max(JOB_BYTES, size))
+            hints = replace(hints, work_bytes=4 * max(JOB_BYTES, size))
         else:
             hints = replace(hints, threads=0, holds_gil=True)
         super().__init__(
@@ -68,6 +68,9 @@ class MatrixSource(Source):
         lengths = stops - starts
         if (filled := np.count_nonzero(lengths)) < len(rows):
             starts, stops = starts[lengths > 0], stops[lengths > 0]
+        if filled and self.groups:  # Rows that follow one another are read as one run.
+            gaps = starts[1:] != stops[:-1]
+            starts, stops = starts[np.append(True, gaps)], stops[np.append(gaps, True)]
         data, indices = [
             dense_array(array.take_runs(starts, stops)) if filled else np.empty(0, array.spec.dtype)
             for array in self._arrays

@@ -9,7 +9,6 @@ from functools import partial
 
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column, Dense, DenseSpec, RowSpec, dense_array
-from ndbatch.lazy import cached_property
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.protocol import Crop, Source
 from ndbatch.storage.pieces import Piece
@@ -83,33 +82,49 @@ class SourceView:
         """Return the view of a source as it is stored."""
         return cls(source, source.spec, source.pieces, meaning=meaning or source.meaning)
 
-    @cached_property
-    def _dense(self) -> bool:
-        return isinstance(self.source.spec, DenseSpec)
-
-    def rows_from(
+    def reader(
         self,
         take: Callable[..., Column],
         rows: Rows,
-        slots: Rows | None = None,
+        slots: Array | None = None,
         gatherer: Gatherer | None = None,
-    ) -> Column:
-        """Return the view's `rows`. `take` gets their stored rows, or else the `slots` of those.
+    ) -> Callable[[slice], Column]:
+        """Return what gives any stretch of the view's `rows`. All that those share is done now.
 
-        It also gets the `crop`, if there is one. A `gatherer` is a faster way to windows.
+        `take` gets their stored rows, or else the `slots` of those. It also gets the `crop`, if
+        there is one. A `gatherer` is a faster way to windows.
         """
         if self.crop is not None:
             take, gatherer = partial(take, crop=self.crop), None
-        if slots is not None or (row_map := self.row_map) is None:
-            column = take(rows if slots is None else slots)
-        elif gatherer and self._dense and (found := row_map.unbroken(rows)):
-            values, broken = gatherer(row_map.length)(found[0]), found[1]
-            if len(broken):
-                mended = dense_array(take(row_map.stored(rows[broken])))
-                values[broken] = mended.reshape(len(broken), *values.shape[1:])
-            column = Dense(values.reshape(len(rows) * row_map.length, *values.shape[2:]))
-        else:
-            column = take(row_map.stored(rows))
+        row_map, numbers, finish = self.row_map, rows if slots is None else slots, self.finish
+        if row_map is None or slots is not None:
+            if not (finish or (row_map and row_map.lead)):
+                return lambda own: take(numbers[own])
+            return lambda own: self._finished(take(numbers[own]), rows[own])
+        dense = isinstance(self.source.spec, DenseSpec)
+        if not (gatherer and dense and (found := row_map.unbroken(rows))):
+            return lambda own: self._finished(take(row_map.stored(rows[own])), rows[own])
+        windows, (starts, broken) = gatherer(row_map.length), found
+        if not (finish or len(broken)):
+            return lambda own: Dense(windows(starts[own]))
+
+        def mended(own: slice) -> Column:
+            values, (low, high) = windows(starts[own]), broken.searchsorted([own.start, own.stop])
+            if low < high:
+                stored = dense_array(take(row_map.stored(rows[broken[low:high]])))
+                values[broken[low:high] - own.start] = stored.reshape(high - low, *values.shape[1:])
+            steps = values.reshape(len(values) * row_map.length, *values.shape[2:])
+            return self._finished(Dense(steps), rows[own])
+
+        return mended
+
+    def read(
+        self, take: Callable[..., Column], rows: Rows, gatherer: Gatherer | None = None
+    ) -> Column:
+        """Return the view's `rows`, as `reader` does."""
+        return self.reader(take, rows, None, gatherer)(slice(0, len(rows)))
+
+    def _finished(self, column: Column, rows: Rows) -> Column:
         if self.finish is not None:
             return self.finish(column, rows)
         if self.row_map is None or not self.row_map.lead:

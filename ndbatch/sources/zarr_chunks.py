@@ -82,7 +82,7 @@ def _decoder(names: Sequence[str], size: int) -> Decoder | None:
 
 def _undone(codec: Any, chunks: list[Any]) -> list[Any]:
     try:
-        return list(map(codec.decode, chunks))
+        return [memoryview(codec.decode(chunk)).cast("B") for chunk in chunks]
     except Exception as error:  # Each codec has errors of its own.
         raise ValueError(error) from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 from collections.abc import Hashable, Sequence
 from typing import Protocol
@@ -58,17 +59,14 @@ def read_stretches(
     descriptor: int, offsets: Sequence[int], sizes: Sequence[int], out: memoryview
 ) -> int:
     """As `Bytes.read_into`, for an open file. Stretches that touch are read together."""
-    done = size = 0
-    for offset, length, following in itertools.zip_longest(offsets, sizes, offsets[1:]):
-        size += length
-        if following != offset + length:
-            count = size and os.preadv(
-                descriptor, [out[done : done + size]], offset + length - size
-            )
-            if count < size:
-                return done + count
-            done, size = done + size, 0
-    return done
+    edges = [0, *itertools.accumulate(sizes)]
+    shifts = list(map(operator.sub, offsets, edges))
+    breaks = itertools.compress(itertools.count(1), map(operator.ne, shifts, shifts[1:]))
+    for low, high in itertools.pairwise([0, *breaks, len(sizes)]):
+        room = out[edges[low] : edges[high]]
+        if (count := len(room) and os.preadv(descriptor, [room], offsets[low])) < len(room):
+            return edges[low] + count
+    return edges[-1]
 
 
 def stamp(stat: os.stat_result) -> tuple[int, int]:

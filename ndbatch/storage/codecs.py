@@ -11,11 +11,15 @@ from typing import Any
 import deflate
 import numpy as np
 
-from ndbatch.arrays import Array
+from ndbatch.arrays import Array, pointers_for
 from ndbatch.storage.frames import require_blosc
 
 _MODULUS = 2**16 - 1
 _WORDS_IN_LINE = 2**10
+# A blosc frame opens with 16 bytes: 4 of format, then its plain, block and stored sizes.
+_BLOSC_HEADER = 16
+_BLOSC_VERSION, _BLOSC_COPIED, _BLOSC_UNSPLIT = 2, 0x02, 0x10
+_BLOSC_MOST_STREAMS, _BLOSC_LEAST_STREAM = 16, 128
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class Decoder:
     #: The number of byte planes that a decoded chunk is laid out in. A shuffle filter that comes
     #: first is left to the caller, who may need only a few of the rows.
     planes: int = 1
+    #: Does what `decode` does for chunks with no mask, into an array with a line for each, or
+    #: returns False if it cannot vouch for the result.
+    together: Callable[[list[Any], Array], bool] | None = None
 
     @property
     def filtered(self) -> bool:
@@ -74,6 +81,46 @@ def from_imagecodecs(name: str) -> Callable[[int, Any], Any]:
             raise ValueError(str(error)) from None
 
     return lambda size, chunks: [decompressed(size, chunk) for chunk in chunks]
+
+
+def blosc_as_one_frame(chunks: list[Any], out: Array) -> bool:
+    """Decode the blocks of some blosc frames as those of one, as `Decoder.together`.
+
+    blosc is so quick that, called for each chunk, two threads spend their time passing the GIL.
+    """
+    sizes = np.array(list(map(len, chunks)))
+    if len(sizes) < 2 or sizes.min() <= _BLOSC_HEADER or max(sizes.sum(), out.size) >= 2**30:
+        return False
+    form, plain, block, _ = np.frombuffer(chunks[0], "<u4", 4).tolist()
+    version, _, flags, width = bytes(chunks[0][:4])
+    if version != _BLOSC_VERSION or flags & _BLOSC_COPIED or plain != out.shape[1]:
+        return False
+    if not (block and width) or plain % block or 4 * (plain // block) >= sizes.min():
+        return False
+    # The table says where each block starts. A block is a few streams, each after its length.
+    table = _BLOSC_HEADER + 4 * (plain // block)
+    lead = _BLOSC_HEADER + (table - _BLOSC_HEADER) * len(chunks)
+    stored, starts = bytearray().join([bytes(lead), *chunks]), pointers_for(sizes)[:-1, None] + lead
+    numbers = np.ndarray((len(stored) - 3,), "<u4", stored, strides=(1,))
+    headers = numbers[starts + np.arange(0, _BLOSC_HEADER, 4)]
+    lengths = headers[:, 3:]
+    if (headers[:, :3] != headers[0, :3]).any() or (lengths[:, 0] > sizes).any():
+        return False
+    if lengths.min() <= table:
+        return False
+    offsets = numbers[starts + np.arange(_BLOSC_HEADER, table, 4)]
+    ends = places = starts + offsets
+    split = width <= _BLOSC_MOST_STREAMS and block // width >= _BLOSC_LEAST_STREAM
+    for _ in range(width if split and not flags & _BLOSC_UNSPLIT else 1):
+        ends = ends + 4 + numbers[np.minimum(ends, len(numbers) - 1)]
+    if offsets.min() < table or (ends > starts + lengths).any():
+        return False  # A block would reach into another chunk.
+    stored[:lead] = np.append([form, out.size, block, len(stored)], places).astype("<u4").tobytes()
+    try:
+        decode = importlib.import_module("imagecodecs").blosc_decode
+        return len(decode(stored, out=out.reshape(-1), numthreads=1)) == out.size
+    except RuntimeError:
+        return False
 
 
 def verified(data: Any) -> Any:

@@ -83,7 +83,7 @@ class _ViewSource(Source):
     def take(self, rows: Rows) -> Column:
         source = self._view.source
         windows = None if source.groups else source.window_gatherer
-        return self._view.rows_from(partial(take_now, source), rows, None, windows)
+        return self._view.read(partial(take_now, source), rows, windows)
 
     def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
         if not self._crops:

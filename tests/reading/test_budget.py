@@ -96,7 +96,8 @@ def test_allocations_stay_near_the_buffer(stored, workers, shape, chunks, buffer
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.once
-def test_planning_a_span_leaves_no_long_array_to_malloc(stored, sparse, shuffle):
+def test_planning_a_span_leaves_no_long_array_to_malloc(stored, sparse, shuffle, monkeypatch):
+    monkeypatch.setattr("ndbatch.reading.budget._MOST_JOB_GROWTH", 1)
     rows, storage = 6_000_000, {"chunks": (2**13,), "compression": 1}
     if sparse:
         matrix = scipy.sparse.csr_matrix(np.ones((rows, 1), np.uint8))
@@ -112,7 +113,7 @@ def test_planning_a_span_leaves_no_long_array_to_malloc(stored, sparse, shuffle)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 9e6  # The span's row numbers alone take over 10 MB.
+    assert peak < 6e6  # The span's row numbers alone take over 10 MB.
 
 
 @pytest.mark.filterwarnings("ignore:.*buffer_bytes")

@@ -89,7 +89,8 @@ def decoder_of(dataset: Any, element_bytes: int) -> codecs.Decoder:
             steps.append((bit, partial(_each, partial(codecs.unshuffled, entry.values[0]))))
         else:
             planes = element_bytes
-    return codecs.Decoder(name, chunk_bytes, steps[::-1], planes)
+    together = codecs.blosc_as_one_frame if len(steps) == 1 and filters[-1].code == _BLOSC else None
+    return codecs.Decoder(name, chunk_bytes, steps[::-1], planes, together)
 
 
 def _each(step: Callable[[Any], Any], chunks: list[Any]) -> list[Any]:
