@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import data, limits
 from ndbatch import NDArrayIter, open_hdf5
-from ndbatch.limits import physical_bytes
+from ndbatch.machine import physical_bytes
 
 #: The float32 values in a row, and the rows in a chunk.
 SHAPES = {"narrow": (32, 256), "wide": (3072, 64)}

@@ -20,7 +20,7 @@ import h5py
 from benchmarks import data
 from benchmarks.race import clocked
 from ndbatch import NDArrayIter
-from ndbatch.limits import usable_cores
+from ndbatch.machine import usable_cores
 from ndbatch.reading.store import Store
 
 # The default buffer, which leaves room for many threads' scratch memory, holds each file whole.

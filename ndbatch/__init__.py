@@ -2,12 +2,11 @@
 
 from ndbatch import batchify
 from ndbatch.batch import DataBatch, DataDesc
-from ndbatch.batchify.containers import DataContainer, collate
-from ndbatch.data_iter import DataIter, ResizeIter
-from ndbatch.data_loader import DataLoader
-from ndbatch.ndarray_iter import NDArrayIter
-from ndbatch.prefetching_iter import PrefetchingIter
+from ndbatch.batchify.functions import DataContainer, collate
+from ndbatch.iterator import NDArrayIter
+from ndbatch.mx_io import DataIter, PrefetchingIter, ResizeIter
 from ndbatch.samples.datasets import ArrayDataset, Dataset
+from ndbatch.samples.loader import DataLoader
 from ndbatch.sources import Ragged
 from ndbatch.views import View, concat, open_hdf5, view
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -306,3 +308,32 @@ def _by_batch(inputs: Sequence[Iterable[Any]]) -> list[list[Any]]:
     if len(inputs) == 1:  # The usual case, at a third of the cost.
         return [[array] for array in inputs[0]]
     return list(map(list, zip(*inputs, strict=True)))
+
+
+# --------------------------------------------------------------------------------------------------
+# `DataBatch` as a pytree of arrays.
+
+
+def _flatten(batch: DataBatch) -> tuple[tuple[Any, ...], tuple[Schema, Any]]:
+    # `pad` is left out and found again from `mask`: as static data it would cost a trace for the
+    # last batch, and as a leaf it would have no batch axis to shard or map over.
+    children = (batch.data, batch.label, batch.index, batch.mask, batch.lengths)
+    return children, (batch._schema, batch.bucket_key)
+
+
+def _unflatten(static: tuple[Schema, Any], children: Iterable[Any]) -> DataBatch:
+    batch = object.__new__(DataBatch)
+    batch._schema, batch.bucket_key = static
+    batch.data, batch.label, batch.index, batch.mask, batch.lengths = children
+    return batch
+
+
+def register_with_jax() -> None:
+    """Teach JAX, if it has been imported, to take any backend's batch apart and put it together."""
+    if trees := getattr(sys.modules.get("jax"), "tree_util", None):
+        _register(trees)
+
+
+@cache
+def _register(trees: Any) -> None:
+    trees.register_pytree_node(DataBatch, _flatten, _unflatten)

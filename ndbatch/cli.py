@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ndbatch.ndarray_iter import NDArrayIter, readings_of
+from ndbatch.iterator import NDArrayIter, readings_of
 from ndbatch.sources import SourceView, hdf5
 from ndbatch.text import printable
 from ndbatch.views import view

@@ -12,11 +12,11 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.batch import DataDesc
-from ndbatch.batchify.containers import map_leaves
-from ndbatch.data_loader import DataLoader
+from ndbatch.batchify.functions import map_leaves
+from ndbatch.iterator import NDArrayIter, given_by_name, varying_axes
 from ndbatch.loader import Loader, stream_of
-from ndbatch.ndarray_iter import NDArrayIter, given_by_name, varying_axes
 from ndbatch.plan import Epoch, Plan
+from ndbatch.samples.loader import DataLoader
 
 try:
     import keras

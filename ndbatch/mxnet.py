@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch import ndarray_iter
-from ndbatch.adapters import Adapter
+from ndbatch import iterator
 from ndbatch.arrays import DType, Values, native
+from ndbatch.backends import Adapter
 from ndbatch.batch import Block, DataBatch
 from ndbatch.loader import stream_of
-from ndbatch.overrides import through_getters
+from ndbatch.mx_io import through_getters
 
 try:
     import mxnet as mx
@@ -79,7 +79,7 @@ def _mxnet_descs(descs: list[Any] | None) -> list[Any]:
     return [mx.io.DataDesc(*desc, np.dtype(desc.dtype).type, desc.layout) for desc in descs or ()]
 
 
-class NDArrayIter(ndarray_iter.NDArrayIter, mx.io.DataIter):  # type: ignore[misc]
+class NDArrayIter(iterator.NDArrayIter, mx.io.DataIter):  # type: ignore[misc]
     """`ndbatch.NDArrayIter` as an `mx.io.DataIter`, with the same arguments but for `backend`.
 
     As in MXNet, inputs are sorted by name and are float32 unless they are MXNet arrays or `dtype`

@@ -9,8 +9,8 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, Generic, Protocol, TypeVar
 
+from ndbatch.batch import register_with_jax
 from ndbatch.plan import Epoch, Plan, restore, save
-from ndbatch.pytree import register_with_jax
 from ndbatch.stats import COUNTERS, Counters
 
 B = TypeVar("B")

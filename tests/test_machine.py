@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from ndbatch import NDArrayIter, limits
+from ndbatch import NDArrayIter, machine
 
 
 @pytest.fixture
@@ -16,8 +16,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(limits, "_CGROUPS", str(tmp_path))
-    monkeypatch.setattr(limits, "_MEMBERSHIP", str(tmp_path / "own"))
+    monkeypatch.setattr("ndbatch.machine._CGROUPS", str(tmp_path))
+    monkeypatch.setattr("ndbatch.machine._MEMBERSHIP", str(tmp_path / "own"))
     return write
 
 
@@ -48,4 +48,4 @@ def test_a_rank_counts_on_its_share(allowed, files, ranks, expected, cgroups, mo
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed), raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
-    assert limits.usable_cores() == expected
+    assert machine.usable_cores() == expected

@@ -6,17 +6,17 @@ import re
 import pytest
 
 from ndbatch import NDArrayIter
-from ndbatch.adapters import Adapter
+from ndbatch.backends import Adapter
 from tests.support import ROOT, python
 
-LAYERS = {"plan", "sources", "batchify", "adapters", "workers"}
-SHARED = {"allocation", "arguments", "arrays", "batch", "casting", "columns", "lazy", "storage"}
-SHARED |= {"descriptors", "limits", "memmaps", "pytree", "reachable", "stats", "text"}
+LAYERS = {"plan", "sources", "batchify", "backends", "workers"}
+SHARED = {"arguments", "arrays", "batch", "casting", "columns", "foreign", "lazy", "machine"}
+SHARED |= {"stats", "storage", "text"}
 THIN_DOORS = ("mxnet.py", "keras.py", "torch.py", "cli.py")
 ONLY_IMPORTER = {
     "h5py": "sources/hdf5/",
-    "torch": ("adapters/torch.py", "torch.py"),
-    "jax": "adapters/jax/",
+    "torch": ("backends/torch.py", "torch.py"),
+    "jax": "backends/jax.py",
     "mxnet": "mxnet.py",
     "keras": "keras.py",
 }
@@ -43,17 +43,24 @@ def test_the_shared_types_import_only_each_other():
     edges = {
         (re.split("[/.]", name)[0], path[1]) for name, path in imports() if path[0] == "ndbatch"
     }
-    assert {a for a, _ in edges} >= SHARED - {
-        "arguments",
-        "arrays",
-        "descriptors",
-        "lazy",
-        "limits",
-        "reachable",
-        "stats",
-        "text",
-    }
+    assert {a for a, _ in edges} >= {"batch", "columns", "storage"}
     assert [(a, b) for a, b in edges if a in SHARED and b not in SHARED] == []
+
+
+def test_reading_knows_neither_the_doors_nor_the_views_nor_a_file_format():
+    used = {
+        tuple(path[1:3])
+        for name, path in imports()
+        if name.startswith("reading/") and path[0] == "ndbatch"
+    }
+    assert {path[0] for path in used} - SHARED <= {
+        "plan",
+        "sources",
+        "reading",
+        "backends",
+        "workers",
+    }
+    assert [path for path in used if re.match("hdf5|zarr", path[1])] == []
 
 
 def private(name):

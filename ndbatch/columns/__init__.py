@@ -2,8 +2,7 @@
 
 from ndbatch.columns.csr import Csr, CsrSpec
 from ndbatch.columns.dense import Dense, DenseSpec, dense_array, object_bytes
-from ndbatch.columns.memory import MEMORY, Space
-from ndbatch.columns.protocol import Column, Cut, RowSpec, UnevenSpec
+from ndbatch.columns.protocol import MEMORY, Column, Cut, RowSpec, Space, UnevenSpec
 from ndbatch.columns.ragged import RaggedRows, RaggedSpec
 
 __all__ = [

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ndbatch.allocation import Recycler
 from ndbatch.arrays import (
     Array,
     DType,
     Matrix,
+    Recycler,
     RowList,
     Rows,
     csr,
@@ -26,8 +26,7 @@ from ndbatch.arrays import (
     scipy_holds,
 )
 from ndbatch.columns.dense import Dense
-from ndbatch.columns.memory import MEMORY, Space, take_runs
-from ndbatch.columns.protocol import Column, Cut, UnevenSpec
+from ndbatch.columns.protocol import MEMORY, Column, Cut, Space, UnevenSpec, take_runs
 
 # Row lengths are examined this many at a time, since a matrix on disk can be very tall.
 _STRIDE = 2**16

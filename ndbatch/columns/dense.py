@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, picked
-from ndbatch.columns.memory import MEMORY, Space
-from ndbatch.columns.protocol import Column, Cut, RowSpec
+from ndbatch.columns.protocol import MEMORY, Column, Cut, RowSpec, Space
 
 _SAMPLED_ROWS = 16
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, DType, RowList, Rows, pointers_for, ranges
 from ndbatch.casting import filler
-from ndbatch.columns.memory import MEMORY, Space
-from ndbatch.columns.protocol import Column, Cut, UnevenSpec
+from ndbatch.columns.protocol import MEMORY, Column, Cut, Space, UnevenSpec
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,16 +13,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndbatch.allocation import STRETCH, computed
-from ndbatch.arrays import Rows
+from ndbatch.arrays import STRETCH, Rows, computed
 from ndbatch.lazy import cached_property
-from ndbatch.plan.buckets import Buckets
-from ndbatch.plan.decks import Chunks, DeckOrder, Decks
-from ndbatch.plan.files import FileOrder
-from ndbatch.plan.order import MOST_ROWS, shuffled
-from ndbatch.plan.sampler import Sampled
+from ndbatch.plan.chunks import Chunks, DeckOrder, Decks
+from ndbatch.plan.fingerprints import FileOrder
+from ndbatch.plan.order import MOST_ROWS, Buckets, Sampled, Weights, shuffled
 from ndbatch.plan.selection import Selection
-from ndbatch.plan.weights import Weights
 
 TAILS = ("pad", "discard", "roll_over", "keep")
 
@@ -46,6 +42,8 @@ class Plan:
     chunks: Chunks | None = None
     #: How the `chunks` are read. Without decks, they are shuffled as any rows are.
     decks: Decks | None = None
+    #: The chunks that a checkpoint may name, where a release has cut them in more than one way.
+    released_chunks: tuple[Chunks, ...] = ()
     #: What the user calls the tail.
     tail_argument: str = "last_batch_handle"
     #: The orders of the files that the inputs are joined from, which only checkpoints look at.

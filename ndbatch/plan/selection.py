@@ -9,7 +9,7 @@ import numpy as np
 
 from ndbatch.arrays import Rows
 from ndbatch.lazy import cached_property
-from ndbatch.plan.digest import digest
+from ndbatch.plan.fingerprints import digest
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ndbatch.plan.decks import Decks
+from ndbatch.plan.chunks import Decks
 from ndbatch.plan.epoch import TAILS, Epoch, Order, Plan
-from ndbatch.plan.files import reordered
+from ndbatch.plan.fingerprints import reordered
 
 #: The newest. A state has the oldest format that can hold it.
 FORMAT = 2
@@ -48,6 +48,9 @@ def restore(plan: Plan, state: Any) -> Epoch:
     """Return the rest of the epoch that `state` was saved in, as `plan` cuts it."""
     _check_known(plan, "load_state_dict()")
     state = _checked(plan, state)
+    for chunks in plan.released_chunks:
+        if chunks.fingerprint == state["chunks"]:
+            plan = replace(plan, chunks=chunks)
     _check_match(plan, state)
     for key in _ARRANGEMENTS:
         if state[key] and plan.chunks:

@@ -15,15 +15,14 @@ from functools import partial
 import numpy as np
 
 from ndbatch.columns import CsrSpec, UnevenSpec, object_bytes
-from ndbatch.limits import fits, local_ranks, physical_bytes, require_memory, usable_cores
+from ndbatch.machine import fits, local_ranks, physical_bytes, require_memory, usable_cores
 from ndbatch.plan import Plan
 from ndbatch.reading import policy
 from ndbatch.reading.batches import Pipeline
 from ndbatch.reading.fields import Field
-from ndbatch.reading.needs import Box, RowsNeeded
+from ndbatch.reading.needs import RUN_BYTES, Box, RowsNeeded, StoredRows
 from ndbatch.reading.policy import NUMBERS_SHARE, SLOT_BYTES, WIDE_BYTES, Room, Sizes, Way
 from ndbatch.reading.prefetch import Prefetcher
-from ndbatch.reading.slots import RUN_BYTES, StoredRows
 from ndbatch.reading.store import sampled_share, take_now
 from ndbatch.sources import JOB_BYTES, RowMap, Source
 from ndbatch.stats import COUNTERS

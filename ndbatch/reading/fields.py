@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.adapters import Adapter
 from ndbatch.arrays import DType, scipy_holds
+from ndbatch.backends import Adapter
 from ndbatch.casting import parse_dtype
 from ndbatch.columns import CsrSpec, DenseSpec, RaggedSpec, RowSpec
-from ndbatch.columns.memory import LARGE_WINDOW_BYTES
+from ndbatch.columns.protocol import LARGE_WINDOW_BYTES
 from ndbatch.plan import Buckets, Selection, bucket_rows
 from ndbatch.sources import SourceView
 

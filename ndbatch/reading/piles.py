@@ -19,8 +19,8 @@ import numpy as np
 from ndbatch.arrays import Array, RowList, Rows, spelled_out
 from ndbatch.columns import Column
 from ndbatch.reading.budget import Budget, Input
+from ndbatch.reading.needs import laid_out, slots_of
 from ndbatch.reading.policy import SLOT_BYTES, Way
-from ndbatch.reading.slots import laid_out, slots_of
 from ndbatch.reading.store import Store, job_functions, read_box
 from ndbatch.sources import Source
 from ndbatch.stats import count_read

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndbatch.allocation import Recycler, computed, stretches
-from ndbatch.arrays import Array, Rows
+from ndbatch.arrays import Array, Recycler, Rows, computed, stretches
 from ndbatch.columns import Column
 from ndbatch.plan import Epoch
 from ndbatch.reading.batches import Gathered, Pipeline

@@ -17,14 +17,13 @@ from typing import cast
 
 import numpy as np
 
-from ndbatch.allocation import stretches
-from ndbatch.arrays import Array, RowList, Rows, picked, ranges, run_edges, spelled_out
+from ndbatch.arrays import Array, RowList, Rows, picked, ranges, run_edges, spelled_out, stretches
 from ndbatch.columns import MEMORY, Column, Csr, CsrSpec, Dense, DenseSpec, Space, dense_array
-from ndbatch.columns.memory import gather_crop, window_gatherer
-from ndbatch.reading.needs import Box, RowsNeeded
-from ndbatch.reading.prefetch import Lookahead, Prefetcher
-from ndbatch.reading.slots import (
+from ndbatch.columns.protocol import gather_crop, window_gatherer
+from ndbatch.reading.needs import (
+    Box,
     RowRuns,
+    RowsNeeded,
     StoredRows,
     laid_out,
     rows_in,
@@ -32,6 +31,7 @@ from ndbatch.reading.slots import (
     slots_of,
     sort_with_places,
 )
+from ndbatch.reading.prefetch import Lookahead, Prefetcher
 from ndbatch.sources import Crop, Source
 from ndbatch.stats import count_read
 from ndbatch.storage.scratch import ScratchFile

@@ -5,24 +5,128 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
+import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
 from ndbatch import arguments
 from ndbatch.arrays import holds_numbers, is_number, scipy_holds
-from ndbatch.batchify.structure import like
+from ndbatch.batchify.stacking import like
 from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
-from ndbatch.reading.rows import Indices, Purpose, SourceRows
-from ndbatch.samples import fetching
-from ndbatch.samples.fetching import SAMPLE_RNG, Getter
+from ndbatch.foreign import is_from, package_of
+from ndbatch.inputs import open_inputs
+from ndbatch.reading.reader import Indices, Purpose, SourceRows
 from ndbatch.sources import Ragged, SourceView, hdf5, tables
-from ndbatch.sources.libraries import is_from, package_of
-from ndbatch.sources.zarr_folders import anchored
-from ndbatch.views import View, open_inputs, view
+from ndbatch.sources.zarr_files import anchored
+from ndbatch.views import View, view
+
+# --------------------------------------------------------------------------------------------------
+# Reading several samples of a dataset that is not ours, by `__getitems__` where it has one.
+
+#: While a loader reads a sample: what returns that sample's generator. It is not an argument, so
+#: that it also passes through wrappers such as torch's `ConcatDataset`.
+SAMPLE_RNG: ContextVar[Callable[[], np.random.Generator]] = ContextVar("SAMPLE_RNG")
+#: From a place in a list of indices to the sample there.
+Getter = Callable[[int], Any]
+
+
+@dataclass(frozen=True)
+class Singly:
+    """A `Getter` that indexes the dataset for each sample."""
+
+    dataset: Any
+    keys: Any
+
+    def __call__(self, place: int) -> Any:
+        return self.dataset[self.keys[place]]
+
+
+@dataclass(frozen=True)
+class Collated:
+    """A `Getter` for a dataset whose `__getitems__` gave a finished `batch`, and not a list."""
+
+    batch: Any
+    get: Callable[[], Getter]
+
+    def __call__(self, place: int) -> Any:
+        return self.get()(place)
+
+
+class _NeedsGenerator(BaseException):
+    """A transform wants one sample's generator. The dataset's own `except` must not catch this."""
+
+
+def is_torch_subset(dataset: Any) -> bool:
+    """Say whether `dataset` is torch's `Subset`, and indexes as that does."""
+    subset = getattr(sys.modules.get("torch.utils.data"), "Subset", None)
+    return _indexing_class(dataset) is subset
+
+
+def reads_batches(dataset: Any) -> bool:
+    """Say whether the dataset's class has `__getitems__`, with no later `__getitem__` above it."""
+    return vars(_indexing_class(dataset)).get("__getitems__") is not None
+
+
+def fetched(dataset: Any, keys: list[Any]) -> Getter:
+    """Read the samples at `keys` with `__getitems__`, and return the way to each."""
+    token = SAMPLE_RNG.set(_refuse_generator) if len(keys) > 1 else None
+    try:
+        samples = dataset.__getitems__(list(keys))
+    except _NeedsGenerator:  # Each sample has a generator of its own, so they are read apart.
+        if _reads_samples(dataset):
+            return Singly(dataset, keys)
+        return lambda place: fetched(dataset, keys[place : place + 1])(0)
+    finally:
+        if token is not None:
+            SAMPLE_RNG.reset(token)
+    if isinstance(samples, list) and len(samples) == len(keys):
+        return samples.__getitem__
+    return Collated(samples, lambda: _samples_of(dataset, keys, samples))
+
+
+def _samples_of(dataset: Any, keys: list[Any], batch: Any) -> Getter:
+    """Return the way to the samples, if `__getitems__` gave something other than a list of them."""
+    count = len(batch) if isinstance(batch, Sized) and not isinstance(batch, Mapping) else None
+    fault = (
+        f"{type(dataset).__name__}.__getitems__ gave a {type(batch).__name__}"
+        f"{'' if count is None else f' of {count}'} for {len(keys)} indices"
+    )
+    if _reads_samples(dataset):
+        if isinstance(batch, list):
+            warnings.warn(f"{fault}, so its samples are read with __getitem__.", stacklevel=2)
+        return Singly(dataset, keys)
+    if count != len(keys):
+        raise ValueError(
+            f"{fault}. Return a list with a sample for each index, or pass a collate_fn that "
+            "takes what it returns."
+        )
+    return Singly(batch, range(count))
+
+
+def _indexing_class(dataset: Any) -> type:
+    for owner in type(dataset).__mro__:
+        if "__getitems__" in vars(owner) or "__getitem__" in vars(owner):
+            return owner
+    return object
+
+
+def _reads_samples(dataset: Any) -> bool:
+    """Say whether there is a `__getitem__`, other than that of torch's base class, which raises."""
+    base = getattr(sys.modules.get("torch.utils.data"), "Dataset", None)
+    own = getattr(type(dataset), "__getitem__", None)
+    return own is not None and own is not getattr(base, "__getitem__", None)
+
+
+def _refuse_generator() -> NoReturn:
+    raise _NeedsGenerator
+
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -122,16 +226,16 @@ def getter(
     if isinstance(dataset, SourceRows):
         return dataset.getter(indices, purpose)
     keys: Any = indices.tolist() if isinstance(indices, np.ndarray) else indices
-    if purpose == "batch" and fetching.is_torch_subset(dataset):
+    if purpose == "batch" and is_torch_subset(dataset):
         inner, keys = dataset.dataset, [dataset.indices[key] for key in keys]
         keys = list(map(inner._position, keys)) if _is_batched(inner) else keys
         return getter(inner, keys, purpose, given)
-    if purpose == "batch" and fetching.reads_batches(dataset):
-        return fetching.fetched(dataset, keys)
+    if purpose == "batch" and reads_batches(dataset):
+        return fetched(dataset, keys)
     if _is_batched(dataset):
         get: Getter = dataset._getter(indices, purpose, given)
         return get
-    return fetching.Singly(dataset, keys)
+    return Singly(dataset, keys)
 
 
 def takes_keys(dataset: Any) -> bool:
@@ -217,10 +321,10 @@ def stored_columns(dataset: Any) -> tuple[dict[int, SourceView], list[Any]]:
     """
     subsets = []
     while True:
-        if fetching.is_torch_subset(dataset):
+        if is_torch_subset(dataset):
             subsets.append(dataset.indices)
             dataset = dataset.dataset
-        elif not _is_batched(dataset) or fetching.reads_batches(dataset):
+        elif not _is_batched(dataset) or reads_batches(dataset):
             return {}, []
         elif isinstance(dataset, _Transformed | _Subset):
             subsets += [dataset._indices] if isinstance(dataset, _Subset) else []
@@ -238,7 +342,7 @@ def stored_columns(dataset: Any) -> tuple[dict[int, SourceView], list[Any]]:
 
 def by_row(dataset: Any, sampled: bool) -> Any:
     """Return what a loader reads samples from, if a sampler of the user's gives the keys or not."""
-    if fetching.is_torch_subset(dataset):
+    if is_torch_subset(dataset):
         if (inner := by_row(dataset.dataset, False)) is not dataset.dataset:
             dataset = copy.copy(dataset)
             dataset.dataset = inner
@@ -266,15 +370,13 @@ def joined_paths(dataset: Any) -> Iterator[Sequence[str]]:
         yield from (paths for column in dataset._columns for paths in joined_paths(column))
     elif isinstance(dataset, _Transformed | _Subset):
         yield from joined_paths(dataset._dataset)
-    elif fetching.is_torch_subset(dataset):
+    elif is_torch_subset(dataset):
         yield from joined_paths(dataset.dataset)
 
 
 def plain_arrays(dataset: Any) -> list[Any] | None:
     """Return a dataset's arrays of numbers, if its stacked samples are just their rows."""
-    if not (isinstance(dataset, ArrayDataset) and _is_batched(dataset)) or fetching.reads_batches(
-        dataset
-    ):
+    if not (isinstance(dataset, ArrayDataset) and _is_batched(dataset)) or reads_batches(dataset):
         return None
     arrays = []
     for value, column in zip(dataset._given, dataset._columns, strict=True):

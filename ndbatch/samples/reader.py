@@ -1,32 +1,45 @@
-"""Where a `DataLoader`'s batches come from: samples made on workers, or plain arrays read whole."""
+"""Where a `DataLoader`'s batches come from, and handing them to the backend."""
 
 from __future__ import annotations
 
 import copy
 import os
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import scipy.sparse
+
 from ndbatch import arguments
+from ndbatch.arrays import Rows, is_number
+from ndbatch.backends import NARROWED, Adapter
 from ndbatch.batch import DataBatch
+from ndbatch.batchify.functions import leaves, map_leaves
 from ndbatch.batchify.stacking import is_tensor
-from ndbatch.plan import Epoch
-from ndbatch.reading.reader import Reader
-from ndbatch.samples.maker import Maker, Task
-from ndbatch.samples.stored import StoredSamples
-from ndbatch.samples.worker import Worker
+from ndbatch.casting import cast_values
+from ndbatch.columns import Column
+from ndbatch.plan import Epoch, Plan, Selection
+from ndbatch.reading.budget import Limits
+from ndbatch.reading.reader import Reader, column_reader
+from ndbatch.samples.datasets import stored_columns
+from ndbatch.samples.worker import Maker, Task, Worker
 from ndbatch.sources import hdf5
+from ndbatch.sources.memory import from_torch
 from ndbatch.stats import count_read
 from ndbatch.workers import Call, Died, Stuck, ThreadPool
 
 if TYPE_CHECKING:
     from ndbatch.workers.processes import ProcessPool
+
+# --------------------------------------------------------------------------------------------------
+# Where a `DataLoader`'s batches come from: samples made on workers, or plain arrays read whole.
 
 # A new interpreter may take long to import a framework, whatever a batch may take.
 _STARTING_SECONDS = 120
@@ -214,3 +227,155 @@ class ArrayReader:
 
     def _unpacked(self, batches: list[DataBatch]) -> list[Any]:
         return [batch.data[0] if self._single else tuple(batch.data) for batch in batches]
+
+
+# --------------------------------------------------------------------------------------------------
+# A loader's samples that are made from compressed rows.
+#
+# A worker would decode a chunk for each sample. So the loader reads those rows itself, through the
+# store as `NDArrayIter` does, and each task takes its own along.
+
+
+class StoredSamples:
+    """Makes the tasks for a dataset. It keeps what its reader does, from one epoch to the next."""
+
+    def __init__(self, dataset: Any, limits: Limits) -> None:
+        self._dataset, self._limits = dataset, limits
+        self._reader: Any = None
+
+    def __reduce__(self) -> Any:
+        return StoredSamples, (self._dataset, self._limits)
+
+    def tasks(self, epoch: Epoch, first: int) -> Generator[Task, None, None]:
+        """Yield the tasks from the batch `first` on."""
+        with closing(self._rows(epoch, first)) as rows:
+            for batch in range(first, epoch.batches):
+                task = Task.of(epoch, batch)
+                # After a failed read the workers read for themselves, and name the sample at fault.
+                with suppress(Exception):
+                    task = replace(task, rows=next(rows))
+                yield task
+
+    def close(self) -> None:
+        """Drop the rows that were kept. The dataset's files stay open."""
+        self._reader = None
+
+    def _rows(self, epoch: Epoch, first: int) -> Generator[dict[int, Any], None, None]:
+        """Yield each batch's rows of the stored columns, if there are any."""
+        views, subsets = stored_columns(self._dataset)
+        if not views:
+            return
+        plan, groups, batches = epoch.plan, epoch.order.groups, range(first, epoch.batches)
+        counts = (len(groups[n]) if groups else len(_stretch(epoch, n)) for n in batches)
+        if subsets or plan.sampled is not None:
+            # Then the epoch's rows are listed. They may be any of the views' in the next one.
+            own = (
+                np.concatenate(groups[first:])
+                if groups
+                else epoch.rows(epoch.start_of(first), epoch.end)
+            )
+            for indices in subsets:
+                own = np.asarray(indices)[own]
+            count = next(iter(views.values())).spec.shape[0]
+            own, size = _checked(own, count), len(groups[first]) if groups else plan.batch_size
+            epoch, first = Plan(Selection(own), size, "keep", False, 0).epoch(0), 0
+            scattered = plan.random or not epoch.plan.in_order
+            plan = Plan(Selection(range(count)), size, "keep", scattered, 0)
+        self._reader = self._reader or column_reader([*views.values()], plan, self._limits)
+        with closing(self._reader.feed(epoch, first)) as blocks:
+            for columns in _recut((own for block in blocks for own in block), counts):
+                yield {place: own.samples() for place, own in zip(views, columns, strict=True)}
+
+
+def _stretch(epoch: Epoch, batch: int) -> range:
+    return range(epoch.start_of(batch), epoch.start_of(batch + 1))
+
+
+def _checked(rows: Rows, count: int) -> Rows:
+    """Return a subset's indices as rows. Any that are none are left to the dataset to refuse."""
+    if rows.dtype.kind not in "iu" or rows.min() < -count or rows.max() >= count:
+        raise IndexError("These are not all row numbers.")
+    return rows.astype(np.int64) % count
+
+
+def _recut(blocks: Iterator[list[Column]], counts: Iterator[int]) -> Iterator[list[Column]]:
+    """Yield the rows of `blocks` again, in runs of these `counts`."""
+    waiting: list[list[Column]] = []
+    for count in counts:
+        while (have := sum(columns[0].count() for columns in waiting)) < count:
+            waiting.append(next(blocks))
+        whole = [
+            own[0] if len(own) == 1 else own[0].concat(own) for own in zip(*waiting, strict=True)
+        ]
+        waiting = (
+            [[column.take(np.arange(count, have)) for column in whole]] if have > count else []
+        )
+        yield [column.take(np.arange(count)) for column in whole] if waiting else whole
+
+
+# --------------------------------------------------------------------------------------------------
+# Handing a batch of any structure to the backend.
+
+_TITLE = "An array of the batch"
+
+
+@dataclass
+class Delivery:
+    """Makes a batch's arrays of numbers the backend's. Anything else is left alone."""
+
+    adapter: Adapter
+    #: Whether the default made the batch. A user's function that makes torch tensors means them,
+    #: so under the numpy backend its batches pass as they are.
+    stacked: bool
+    #: Whether the user named no device, and has not been told that tensors leave theirs.
+    warns: bool
+
+    def __call__(self, batch: Any) -> Any:
+        adapter, backend = self.adapter, self.adapter.name
+        if backend == "numpy" and not self.stacked:
+            return batch
+        arrays = list(filter(_is_array, leaves(batch)))
+        if backend == "numpy" and not any(map(is_tensor, arrays)):
+            return batch
+        for array in arrays:
+            self.warn_if_moved(array)
+        fitted = [a if backend == "torch" and is_tensor(a) else _fit(adapter, a) for a in arrays]
+        converted = iter(adapter.convert(fitted))
+        batch = map_leaves(lambda leaf: next(converted) if _is_array(leaf) else leaf, batch)
+        if adapter.pins:
+            return map_leaves(_self_pinned, batch, whole=_pins_itself)
+        return batch
+
+    def warn_if_moved(self, array: Any) -> None:
+        """Warn, once, if `array` is a tensor that is about to be moved to the CPU."""
+        if self.warns and is_tensor(array) and not array.is_cpu and self.adapter.name != "jax":
+            self.warns = False
+            backend = "" if self.adapter.name == "torch" else "backend='torch' and "
+            warnings.warn(
+                f"The dataset's tensors are on {array.device}, and their batches are moved to the "
+                f"CPU. To have them there, pass {backend}device='{array.device}'.",
+                stacklevel=2,
+            )
+
+
+def _pins_itself(value: Any) -> bool:
+    return hasattr(type(value), "pin_memory") and not is_tensor(value)
+
+
+def _self_pinned(value: Any) -> Any:
+    return value.pin_memory() if _pins_itself(value) else value
+
+
+def _is_array(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return is_number(leaf.dtype)
+    return not isinstance(leaf, str) and (is_tensor(leaf) or scipy.sparse.issparse(leaf))
+
+
+def _fit(adapter: Adapter, array: Any) -> Any:
+    if is_tensor(array):
+        array = from_torch(_TITLE, array)
+    if not isinstance(array, np.ndarray):
+        array = array.tocsr(copy=True)
+        array.sum_duplicates()
+    return cast_values(_TITLE, array, adapter.dtype(_TITLE, array.dtype), NARROWED)

@@ -22,6 +22,7 @@ from ndbatch.arrays import (
     Rows,
     count_below,
     is_number,
+    native,
     numpy_dtype,
     picked,
     pointers_for,
@@ -29,20 +30,20 @@ from ndbatch.arrays import (
     run_edges,
     runs_of,
     spelled_out,
+    stretches,
     unmasked,
 )
-from ndbatch.columns import Column, Dense, DenseSpec
-from ndbatch.columns.memory import take_runs
+from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec
+from ndbatch.columns.protocol import take_runs
+from ndbatch.foreign import is_from, package_of
 from ndbatch.lazy import cached_property
 from ndbatch.sources.behind import files_behind
-from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.libraries import is_from, package_of
+from ndbatch.sources.matrix import check_form, check_indices
+from ndbatch.sources.outline import batch_axis
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
-from ndbatch.sources.zarr_chunks import open_chunks
-from ndbatch.sources.zarr_folders import Folder, anchored, is_zarr_array
+from ndbatch.sources.zarr_files import Folder, anchored, is_zarr_array, open_chunks
 from ndbatch.stats import count_read
-from ndbatch.storage.pieces import Piece
-from ndbatch.storage.tiles import Tile, grid, tiles
+from ndbatch.storage.layout import Piece, Tile, grid, tiles
 from ndbatch.text import printable
 
 # One lock for all array-likes, since two of them can share a library that is not thread-safe, as
@@ -415,3 +416,68 @@ class _RowByRow(Source):
             taken[place, ...] = self._reader.get(row, self.spec.shape[1:])
         count_read(taken.nbytes)
         return Dense(taken)
+
+
+# --------------------------------------------------------------------------------------------------
+# Array-likes whose rows are sparse, as a lazy AnnData's are.
+
+# Without chunks to go by, the rows are counted this many at a time.
+_COUNTED_ROWS = 2**10
+
+
+def open_dense_or_sparse(title: str, array: Any, layout: str) -> Source:
+    """Return the source for an array-like, by whether its rows are sparse."""
+    try:
+        return open_array_like(title, array, layout)
+    except SparseRows:
+        return _SparseLike(title, array, layout)
+
+
+class _SparseLike(Source):
+    """A buffer needs the rows' lengths beforehand, so they are all read once, to count them."""
+
+    spec: CsrSpec
+
+    def __init__(self, title: str, array: Any, layout: str) -> None:
+        check_form(title, shape := tuple(map(int, array.shape)), layout)
+        self._title, self._array, self._watched = title, array, files_behind(title, array)
+        chunks = (chunks_of(array) or [None])[0]
+        if isinstance(chunks, tuple):  # dask lists each chunk's rows.
+            edges = np.unique(pointers_for(np.array(chunks)))
+        else:
+            step = chunks if isinstance(chunks, int) else _COUNTED_ROWS
+            edges = np.array([0, *(stretch.stop for stretch in stretches(shape[0], step))])
+        lengths = []
+        for rows in map(slice, edges.tolist(), edges[1:].tolist()):
+            lengths.append(np.diff((matrix := self._matrix(rows)).indptr))
+        spec = CsrSpec(shape, native(matrix.dtype), pointers_for(np.concatenate(lengths)))
+        size = int(spec.run_bytes(edges[:-1], edges[1:]).max()) if chunks else 0
+        hints = Hints(
+            f"indexing of a sparse {type(array).__name__}",
+            foreign=True,
+            threads=int(bool(chunks)),
+            thread_bound=not chunks,
+            work_bytes=3 * max(JOB_BYTES, size),
+        )
+        groups = RowGroups.at(edges, size) if chunks else RowGroups(1)
+        super().__init__(spec, hints, reads=self._watched, groups=groups)
+
+    def take(self, rows: Rows) -> Csr:
+        matrix, pointers = self._matrix(rows), pointers_for(self.spec.lengths(rows))
+        if not np.array_equal(matrix.indptr, pointers) or matrix.dtype != self.spec.dtype:
+            raise ValueError(
+                f"{self._title} gave other rows than when the iterator was built. Build a new one "
+                "after changing it."
+            )
+        check_indices(self._title, indices := matrix.indices[: pointers[-1]], self.spec.shape[1])
+        assert self.groups is not None
+        chunks = len(np.unique(self.groups.of(rows))) if self.groups.edges is not None else 0
+        count_read(self.spec.bytes_of(rows), chunks)
+        return self.spec.column(matrix.data[: pointers[-1]].copy(), indices.copy(), pointers)
+
+    def _matrix(self, rows: Rows | slice) -> Any:
+        matrix = scipy.sparse.csr_matrix(
+            answer(self._title, self._array, rows, self._watched), copy=True
+        )
+        matrix.sum_duplicates()
+        return matrix

@@ -11,12 +11,11 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from ndbatch.reachable import held_by, reachable
+from ndbatch.foreign import held_by, package_of, reachable
 from ndbatch.sources import hdf5
-from ndbatch.sources.libraries import package_of
 from ndbatch.sources.protocol import File
 from ndbatch.sources.watched import WatchedPath, files_mapped_by
-from ndbatch.sources.zarr_folders import watched_folders
+from ndbatch.sources.zarr_files import watched_folders
 
 # A dataset may hold millions of samples, so the search is bounded.
 _MOST_OBJECTS, _MOST_MEMBERS = 2**12, 2**8

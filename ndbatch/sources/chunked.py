@@ -26,15 +26,13 @@ from ndbatch.arrays import (
     spelled_out,
 )
 from ndbatch.columns import Column, Dense, DenseSpec
-from ndbatch.columns.memory import take_runs
+from ndbatch.columns.protocol import take_runs
 from ndbatch.lazy import cached_property
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
 from ndbatch.stats import count_read
 from ndbatch.storage import codecs
-from ndbatch.storage.bytes import Bytes
-from ndbatch.storage.pages import grid_places
-from ndbatch.storage.pieces import Piece
-from ndbatch.storage.tiles import Tile, chunk_starts, chunks_holding, grid, row_runs, tiles
+from ndbatch.storage.bytes import Bytes, grid_places
+from ndbatch.storage.layout import Piece, Tile, chunk_starts, chunks_holding, grid, row_runs, tiles
 
 #: Rows are picked from a group this many at a time, since one group can have a billion.
 STRIDE = 2**14

@@ -13,8 +13,8 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, disjoint, runs_of, spelled_out
 from ndbatch.columns import Column, UnevenSpec
-from ndbatch.limits import require_memory
-from ndbatch.sources.memory.categorical import CategoricalSource
+from ndbatch.machine import require_memory
+from ndbatch.sources.memory import CategoricalSource
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.stats import count_read
 

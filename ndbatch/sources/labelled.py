@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import DType, rows_first
+from ndbatch.foreign import is_from
 from ndbatch.sources.array_like import answer, array_like_lock, is_xarray, open_array_like
 from ndbatch.sources.behind import files_behind
-from ndbatch.sources.libraries import is_from
 from ndbatch.sources.meaning import Axis, Categories, Columns, Meaning, Units
 from ndbatch.sources.packing import ATTRIBUTES, SCALING, Convention, Packing
 from ndbatch.sources.protocol import Source

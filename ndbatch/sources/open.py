@@ -12,22 +12,18 @@ import numpy as np
 import scipy.sparse
 
 from ndbatch.arrays import unmasked
-from ndbatch.memmaps import whole_of
-from ndbatch.sources import hdf5, labelled, tables, zarr_meanings
-from ndbatch.sources.array_like import is_xarray
-from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.libraries import is_from
+from ndbatch.foreign import is_from
+from ndbatch.sources import hdf5, labelled, memory, tables, zarr_groups
+from ndbatch.sources.array_like import is_xarray, open_dense_or_sparse
+from ndbatch.sources.matrix import open_sparse
 from ndbatch.sources.meaning import Columns, Meaning
-from ndbatch.sources.memory import tensors
-from ndbatch.sources.memory.columns import ArraySource
-from ndbatch.sources.memory.csr import open_sparse
-from ndbatch.sources.memory.lists import open_list
+from ndbatch.sources.memory import ArraySource, Ragged, open_list, open_ragged
+from ndbatch.sources.outline import batch_axis
 from ndbatch.sources.protocol import Source
-from ndbatch.sources.ragged import Ragged, open_ragged
-from ndbatch.sources.sparse_like import open_dense_or_sparse
 from ndbatch.sources.watched import files_mapped_by, watched
-from ndbatch.sources.zarr_folders import folder_of, is_zarr_array
+from ndbatch.sources.zarr_files import folder_of, is_zarr_array
 from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group, unwrapped
+from ndbatch.storage.bytes import whole_of
 
 #: From an input's title, its value and the layout to its source.
 _Opener = Callable[[str, Any, str], Source]
@@ -68,7 +64,7 @@ def meaning_of(title: str, value: Any, source: Source, axis: int, labels: bool =
     if _is_h5netcdf(value):  # It applies no attribute.
         return hdf5.meaning_of(title, value._h5ds, axis, labels)
     if is_zarr_array(value) or is_zarr_group(value):
-        return zarr_meanings.meaning_of(title, value, axis, labels)
+        return zarr_groups.meaning_of(title, value, axis, labels)
     if labelled.is_netcdf4(value):
         return labelled.meaning_in_netcdf4(value, axis, labels)
     if is_xarray(value) and not labelled.is_pandas_in_xarray(value):
@@ -125,9 +121,9 @@ _RECOGNISERS: list[tuple[Callable[[Any], bool], _Opener]] = [
     (_is(Ragged), open_ragged),
     (_is(list, tuple, range), open_list),
     (lambda value: tables.is_table(value) or tables.is_column(value), tables.open_table),
-    (is_from({"torch"}, {"Tensor"}), _via(tensors.from_torch)),
-    (is_from({"jax", "jaxlib"}, {"Array", "ArrayImpl", "JAXSparse"}), _via(tensors.from_jax)),
-    (is_from({"mxnet"}, {"NDArray"}), _via(tensors.from_mxnet)),
+    (is_from({"torch"}, {"Tensor"}), _via(memory.from_torch)),
+    (is_from({"jax", "jaxlib"}, {"Array", "ArrayImpl", "JAXSparse"}), _via(memory.from_jax)),
+    (is_from({"mxnet"}, {"NDArray"}), _via(memory.from_mxnet)),
     (scipy.sparse.issparse, open_sparse),
     (is_zarr_group, open_zarr_group),
     (labelled.is_pandas_in_xarray, _via(labelled.pandas_in)),

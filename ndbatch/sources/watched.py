@@ -14,10 +14,8 @@ from pathlib import Path
 
 from ndbatch.arrays import Array, Rows
 from ndbatch.columns import Column
-from ndbatch.memmaps import whole_of
-from ndbatch.sources.protocol import File, Source
-from ndbatch.sources.strided import Reshape, Strided
-from ndbatch.storage.pages import map_of
+from ndbatch.sources.protocol import File, Reshape, Source, Strided
+from ndbatch.storage.bytes import map_of, whole_of
 
 
 class _Watched:

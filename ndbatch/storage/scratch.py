@@ -18,9 +18,9 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import Array, DType, Rows, pointers_for, run_edges
 from ndbatch.columns import Space
-from ndbatch.limits import local_ranks
+from ndbatch.machine import local_ranks
 from ndbatch.stats import COUNTERS
-from ndbatch.storage.pages import map_bytes, request_from_file
+from ndbatch.storage.bytes import map_bytes, request_from_file
 
 if sys.platform != "win32":
     import resource

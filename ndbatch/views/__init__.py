@@ -2,7 +2,6 @@
 sources for the engine.
 """
 
-from ndbatch.views.inputs import in_open_file, open_inputs
 from ndbatch.views.lazy_array import View, concat, open_hdf5, view
 
-__all__ = ["View", "concat", "in_open_file", "open_hdf5", "open_inputs", "view"]
+__all__ = ["View", "concat", "open_hdf5", "view"]

@@ -12,18 +12,17 @@ import numpy as np
 
 from ndbatch.arrays import RowList, Rows, compact, is_all, pointers_for, spelled_out
 from ndbatch.lazy import cached_property
-from ndbatch.limits import require_memory
+from ndbatch.machine import require_memory
 from ndbatch.sources import Source
 from ndbatch.sources.join import join as join_sources
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin
 from ndbatch.views.derived import Derived
+from ndbatch.views.finishing import Part
+from ndbatch.views.index import by_name
 from ndbatch.views.join import Join
-from ndbatch.views.recipe import Recipe
+from ndbatch.views.recipe import Recipe, Stored, Wanted
 from ndbatch.views.row_maps import Episodes, SingleRows, Windows
-from ndbatch.views.select import by_name
-from ndbatch.views.stored import Stored, Wanted
-from ndbatch.views.unpack import Part
 from ndbatch.views.windows import Pad
 
 # Up to this many inputs may be gathered from without a buffer.

@@ -13,11 +13,9 @@ from ndbatch.reading.store import take_now
 from ndbatch.sources import JOB_BYTES, Crop, RowGroups, Source, SourceView
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.outline import Origin
-from ndbatch.views.finish import Finish
-from ndbatch.views.open import gaps_of, open_recipes
-from ndbatch.views.recipe import Recipe
-from ndbatch.views.select import on_axis
-from ndbatch.views.stored import Stored, Wanted, narrowed
+from ndbatch.views.index import on_axis
+from ndbatch.views.open import Finish, gaps_of, open_recipes
+from ndbatch.views.recipe import Recipe, Stored, Wanted, narrowed
 
 
 class Derived(Stored):

@@ -10,14 +10,12 @@ import numpy as np
 
 from ndbatch.arrays import DType, RowList, spelled_out, within
 from ndbatch.casting import common_dtype
-from ndbatch.sources import Source, wrappers
+from ndbatch.sources import Source, narrow
 from ndbatch.sources.meaning import Categories, Columns, Meaning
 from ndbatch.sources.outline import Outline
-from ndbatch.views.agreement import Agreement, same_places
-from ndbatch.views.align import align
-from ndbatch.views.renumber import Renumbering
-from ndbatch.views.stored import Wanted, only
-from ndbatch.views.unpack import Part, Unpack
+from ndbatch.views.agreement import Agreement, Renumbering, align, same_places
+from ndbatch.views.finishing import Part, Unpack
+from ndbatch.views.recipe import Wanted, only
 
 _ONE_SHAPE = "Their rows need one shape. Choose the same part of each, and concat() those."
 _CODES = np.dtype(np.int64)
@@ -107,19 +105,19 @@ class Join:
         title = f"{title}, {piece.title},"
         gaps = [marker for _, rule in piece.runs or () for marker in rule.markers]
         if self.codes and (recoding := self.codes.of_piece(title, place, gaps)):
-            return wrappers.recoded(source, recoding)
+            return narrow.recoded(source, recoding)
         if not self.codes and (categories := piece.outline.meaning.categories):
-            return wrappers.as_names(title, source, categories.name_of())
+            return narrow.as_names(title, source, categories.name_of())
         if names := source.spec.dtype.names:
-            source = wrappers.with_fields(title, source, names, only(outline.dtype, wanted.fields))
+            source = narrow.with_fields(title, source, names, only(outline.dtype, wanted.fields))
         else:
-            source = wrappers.converted(title, source, outline.dtype)
+            source = narrow.converted(title, source, outline.dtype)
         recodings = {
             key: recoding
             for key, codes in self._read_codes(title, wanted).items()
             if (recoding := codes.of_piece(title, place))
         }
-        return wrappers.with_recoded(source, recodings)
+        return narrow.with_recoded(source, recodings)
 
     def _read_codes(self, title: str, wanted: Wanted) -> dict[str | int, Renumbering]:
         """Return the columns to renumber: fields by name, and others by place in what is read."""

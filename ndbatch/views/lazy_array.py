@@ -11,21 +11,17 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import Array, DType
 from ndbatch.lazy import cached_property
-from ndbatch.reading.rows import SourceRows
+from ndbatch.reading.reader import SourceRows
 from ndbatch.sources import hdf5, is_scalar
-from ndbatch.views.align import JOINS
-from ndbatch.views.astype import as_type
+from ndbatch.views.agreement import JOINS
 from ndbatch.views.cache import cached
 from ndbatch.views.concatenate import concatenated
+from ndbatch.views.conversions import as_type, encoded, filled
 from ndbatch.views.derived import Derived
-from ndbatch.views.encode import encoded
-from ndbatch.views.files import InFiles
-from ndbatch.views.fillna import filled
-from ndbatch.views.given import given
-from ndbatch.views.open import open_recipes, require_fixed_codes
-from ndbatch.views.read import read
+from ndbatch.views.index import indexed
+from ndbatch.views.open import open_recipes, read, require_fixed_codes
 from ndbatch.views.recipe import Recipe
-from ndbatch.views.select import indexed
+from ndbatch.views.stored import InFiles, given
 from ndbatch.views.windows import mask_of, windowed
 
 

@@ -1,36 +1,47 @@
-"""From recipes to sources. Views of the same stored rows get one source, and so share its reads."""
+"""From recipes to sources, and from their stored rows to a view's own."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ndbatch.allocation import stretches
 from ndbatch.arrays import (
     Array,
     RowList,
     Rows,
+    as_slice,
     compact,
     count_below,
     index_dtype,
     is_all,
     picked,
+    pointers_for,
+    scipy_holds,
     spelled_out,
+    stretches,
 )
-from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RowSpec, dense_array
+from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RaggedRows, RowSpec, dense_array
+from ndbatch.machine import require_memory
+from ndbatch.reading.reader import scan_view
 from ndbatch.reading.store import take_now
-from ndbatch.sources import RowGroups, Source, SourceView, wrappers
+from ndbatch.sources import RowGroups, Source, SourceView, narrow
 from ndbatch.sources.hdf5 import HELD_FILES
 from ndbatch.sources.meaning import Categories
-from ndbatch.sources.wrappers.base import Wrapper
-from ndbatch.storage.pieces import Beneath, Piece
-from ndbatch.views.finish import Finish
-from ndbatch.views.recipe import Recipe
+from ndbatch.sources.memory import ragged_of
+from ndbatch.sources.narrow import Wrapper
+from ndbatch.storage.layout import Beneath, Piece
+from ndbatch.views.finishing import Block
+from ndbatch.views.recipe import Recipe, Wanted, only
 from ndbatch.views.row_maps import SingleRows, ViewRows
-from ndbatch.views.stored import Wanted, only
+
+# --------------------------------------------------------------------------------------------------
+# From recipes to sources. Views of the same stored rows get one source, and so share its reads.
 
 
 def open_recipes(
@@ -101,7 +112,7 @@ def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceVie
     picks = [_among(read.axes[axis], recipe.places[axis]) for axis in axes]
     picking = not all(is_all(own, len(read.axes[a])) for own, a in zip(picks, axes, strict=True))
     if picking and not source.groups and isinstance(source.spec, DenseSpec):
-        source, picking = wrappers.cropped(source, picks), False  # There is no read to share.
+        source, picking = narrow.cropped(source, picks), False  # There is no read to share.
     stored = source.spec
     every_row = not recipe.windows and is_all(recipe.rows.chosen, stored.shape[0])
     spec = _spec(recipe, stored, every_row)
@@ -207,3 +218,150 @@ class _Buffered(Wrapper):
 
     def take(self, rows: Rows) -> Column:
         return self.inner.take(rows)
+
+
+# --------------------------------------------------------------------------------------------------
+# From the stored rows that were gathered to a view's own.
+
+
+@dataclass(frozen=True, eq=False)
+class Finish:
+    """A `SourceView`'s `finish`."""
+
+    title: str
+    recipe: Recipe
+    #: The rows as the source has them, and as the view does.
+    stored: RowSpec
+    spec: RowSpec
+    #: Where the view's places are among the source's, on each later axis. `None` if they are all.
+    #: Dense rows arrive cut down to these.
+    picks: list[RowList] | None
+
+    def __call__(self, column: Column, rows: Rows) -> Column:
+        if isinstance(column, Csr):
+            column = self._columns(column)
+        if not isinstance(column, Dense):
+            if not self.recipe.steps:
+                return column
+            return column.converted(
+                lambda v: self._stepped(v.astype(self.stored.dtype), None, rows).values, self.spec
+            )
+        block = self._stepped(self._shaped(column.values, rows), self._missing(rows), rows)
+        assert isinstance(self.spec, DenseSpec)
+        if (missing := block.missing) is not None:
+            known = self.spec.missing  # Those are for a later step to fill.
+            if (missing if known is None else missing & ~known[rows]).any():
+                raise self._has_gaps()
+        return Dense(np.ascontiguousarray(block.values))
+
+    def gaps(self, rows: Rows) -> Array | None:
+        """Return where these rows are missing once the steps are done, without reading them."""
+        missing = self._missing(rows) if self.recipe.nullable else None
+        if missing is None:
+            return None
+        blank = np.zeros(missing.shape, self.stored.dtype)
+        return self._stepped(blank, missing, rows, blank=True).missing
+
+    def _has_gaps(self) -> ValueError:
+        if not ((unpack := self.recipe.stored.unpack) and unpack.leaves_gaps):
+            return has_gaps(self.title, self.spec)
+        return ValueError(
+            f"{self.title} has a gap, which integers cannot mark: a _FillValue, a missing_value, "
+            f"or a step that was never written. Use .fillna(value) on the view of "
+            f"{self.recipe.stored.name}. Or pass open_hdf5() or view() unpack=True for floats with "
+            "NaN, or unpack=False for the stored values."
+        )
+
+    def _stepped(
+        self, values: Array, missing: Array | None, rows: Rows, blank: bool = False
+    ) -> Block:
+        block = Block(self.title, values, missing, rows, self.recipe.rows, blank)
+        for step in (None, *self.recipe.steps):
+            if step is not None:
+                step.apply(block)
+            if block.missing is not None and block.values.dtype.kind not in "biuOSTU":
+                block.values[block.missing] = "NaT" if block.values.dtype.kind in "mM" else np.nan
+                block.missing = None
+        return block
+
+    def _shaped(self, values: Array, rows: Rows) -> Array:
+        shape = self.spec.shape[1 : len(self.spec.shape) - len(self.recipe.added)]
+        return (values if all(shape) else values[:0]).reshape(len(rows), *shape)
+
+    def _missing(self, rows: Rows) -> Array | None:
+        if not isinstance(self.stored, DenseSpec) or self.stored.missing is None:
+            return None
+        missing = self.stored.missing[self.recipe.rows.stored(rows)]
+        return self._shaped(picked(missing, self.picks or ()), rows)
+
+    def _columns(self, column: Csr) -> Column:
+        column.make_canonical()  # Duplicates are summed in the stored dtype.
+        if self.picks is not None:
+            (places,) = self.picks
+            matrix = column.matrix(0, len(column.pointers))[:, spelled_out(places)]
+            width = replace(column.spec, shape=(column.spec.shape[0], len(places)))
+            column = width.column(matrix.data, matrix.indices, matrix.indptr)
+            column.make_canonical()
+        if isinstance(self.spec, CsrSpec):
+            return column
+        return Dense(column.densified().values.astype(self.stored.dtype, copy=False))
+
+
+def has_gaps(title: str, spec: RowSpec, of: str = "") -> ValueError:
+    """Return the error for missing values. `of` spells the view of an input that is not one."""
+    floats = f", or {of}.astype('float64') to get NaN" * (spec.dtype.kind in "biuf")
+    return ValueError(
+        f"{title} has missing values, which a batch cannot mark. Use {of}.fillna(value){floats}."
+    )
+
+
+# --------------------------------------------------------------------------------------------------
+# Reading all of a view.
+
+
+def scan(recipe: Recipe) -> Iterator[Column]:
+    """Yield all the rows, about a megabyte at a time."""
+    if len(recipe.rows):
+        (view,) = open_recipes([(recipe.name, recipe)])
+        with closing(view.source):
+            yield from scan_view(view)
+
+
+def read(recipe: Recipe) -> Any:
+    """Return a copy of all the rows, as an array, a CSR matrix or a `Ragged`."""
+    if recipe.kind == "sparse" and not scipy_holds(recipe.dtype):
+        raise TypeError(
+            f"{recipe.name} is sparse, and scipy cannot hold {recipe.dtype}. "
+            "Read its .astype('float32')."
+        )
+    ascending, places = recipe.ascending()
+    order = (
+        slice(None) if places is None else as_slice(places) if isinstance(places, range) else places
+    )
+    if recipe.kind == "dense":
+        size = math.prod(recipe.shape) * recipe.dtype.itemsize
+        require_memory(f"All of {recipe.name}", size, "Read a part of it, or iterate over it.")
+        values, done = np.empty(ascending.shape, recipe.dtype), 0
+        for rows in map(dense_array, scan(ascending)):
+            values[done : (done := done + len(rows))] = rows
+        return np.ascontiguousarray(values[order])
+    # A copy of each, since ragged rows would keep their whole buffer alive.
+    columns = [column.concat([column]) for column in scan(ascending)]
+    if not columns:
+        return _no_rows(recipe)
+    whole, count = columns[0].concat(columns), len(ascending.rows)
+    del columns
+    whole = whole if places is None else whole.take(np.arange(count)[order])
+    if isinstance(whole, Csr):
+        whole.make_canonical()
+        return whole.matrix(0, len(recipe.rows))
+    assert isinstance(whole, RaggedRows)
+    return ragged_of(whole.end_to_end(), pointers_for(whole.stops - whole.starts), whole.pad_value)
+
+
+def _no_rows(recipe: Recipe) -> Any:
+    outline = recipe.outline
+    if recipe.kind == "sparse":
+        return outline.sparse_class(outline.shape, dtype=outline.dtype)
+    values = np.empty(outline.shape[1:], outline.dtype)
+    return ragged_of(values, np.zeros(1, np.int64), np.array(outline.pad_value, outline.dtype))

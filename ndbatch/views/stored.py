@@ -1,148 +1,374 @@
-"""The stored rows beneath a view, and how little of them an iterator wants."""
+"""The stored rows beneath a view: files, a table, or any other input."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+import hashlib
+import os
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
-from ndbatch.arrays import DType, RowList, Rows, is_all
-from ndbatch.columns import CsrSpec, RaggedSpec
+from ndbatch.arrays import Array, stretches
+from ndbatch.columns import Column, Csr, RaggedRows, dense_array
 from ndbatch.lazy import cached_property
-from ndbatch.sources import Source, wrappers
-from ndbatch.sources.hdf5 import HELD_FILES
+from ndbatch.reading.store import take_now
+from ndbatch.sources import (
+    JOB_BYTES,
+    Source,
+    hdf5,
+    meaning_of,
+    narrow,
+    open_source,
+    path_of,
+    tables,
+)
+from ndbatch.sources.array_like import is_xarray
+from ndbatch.sources.join import join as join_sources
 from ndbatch.sources.meaning import Meaning
-from ndbatch.sources.outline import Origin, Outline
-from ndbatch.views.unpack import Unpack
+from ndbatch.sources.memory import ArraySource
+from ndbatch.sources.outline import Origin, Outline, layout_for, row_axis
+from ndbatch.sources.protocol import Strided
+from ndbatch.sources.tables import table_dtype
+from ndbatch.sources.watched import files_mapped_by
+from ndbatch.sources.zarr_files import anchored, is_zarr_array
+from ndbatch.storage.bytes import place_in_file, reduce_array
+from ndbatch.views.finishing import Part, Unpack
+from ndbatch.views.join import Join
+from ndbatch.views.recipe import Stored, Wanted, narrowed
+
+# --------------------------------------------------------------------------------------------------
+# What a cache knows an input by, where no file's size and time can tell.
+
+_SPREAD_ROWS = 16
+_MOST_ROWS = 2**16
 
 
-@dataclass(frozen=True, eq=False)
-class Wanted:
-    """What is to be read of each stored row."""
+def digest_of(source: Source, in_memory: bool = False) -> str:
+    """Return a digest of all its values if they are in memory, and otherwise of a few rows."""
+    if isinstance(source, Strided) and 0 in (array := source.array()).strides:
+        # A broadcast array may stand for far more values than it holds.
+        held = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        source = (
+            ArraySource(held, missing=source.spec.missing) if source.hints.in_memory else source
+        )
+    count, digest = source.spec.shape[0], hashlib.sha256()
+    if in_memory or source.hints.in_memory:
+        step = JOB_BYTES * count // max(1, source.spec.bytes_of(range(count)))
+        runs = (np.arange(s.start, s.stop) for s in stretches(count, min(1 + step, _MOST_ROWS)))
+    else:
+        spread = np.unique(np.linspace(0, count - 1, min(count, _SPREAD_ROWS)).astype(np.int64))
+        runs = (spread[n : n + 1] for n in range(len(spread)))
+    for rows in runs:
+        for array in _arrays(take_now(source, rows)):
+            digest.update(_bytes(array))
+    if (missing := getattr(source.spec, "missing", None)) is not None:
+        digest.update(_bytes(missing))
+    return digest.hexdigest()
 
-    #: The places on each later axis, none of them twice.
-    axes: tuple[RowList, ...]
-    #: A compound's fields, or `None` for all.
-    fields: tuple[str, ...] | None = None
-    #: Which of `axes` is time, if the source is to have a row for each step.
-    time_axis: int | None = None
-    #: Whether stored text may be left as bytes.
-    undecoded: bool = False
-    #: How many files may stay open between reads.
-    held_files: int = HELD_FILES
+
+def _arrays(column: Column) -> Iterator[Array]:
+    if isinstance(column, Csr):
+        yield from (column.data, column.indices, column.pointers)
+    elif isinstance(column, RaggedRows):
+        yield from (column.end_to_end(), column.stops - column.starts)
+    else:  # Each field by itself, since the bytes between them are junk.
+        values = dense_array(column)
+        yield from (values[name] for name in values.dtype.names) if values.dtype.names else [values]
 
 
-class Stored(ABC):
-    """Rows that can be opened as a source. It holds nothing open, and pickles nothing it caches."""
+def _bytes(array: Array) -> bytes:
+    return ascii(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
 
-    #: Whether its rows lie on another axis than the first.
-    transposed = False
-    #: Whether its values are worked out, so that `shuffle="chunks"` counts no bytes for them.
-    computed = False
-    #: Whether it is a table, whose columns have dtypes of their own.
-    tabular = False
-    #: Whether it holds an h5py object.
-    in_open_file = False
-    #: The files that its rows are joined from, in order, as far as those are known.
-    paths: tuple[str, ...] = ()
+
+# --------------------------------------------------------------------------------------------------
+# `open_hdf5`: datasets in files that are opened only while they are read.
+
+
+class InFiles(Stored):
+    """What `key` names in each of `files`, end to end."""
 
     def __init__(
         self,
-        name: str,
-        outline: Outline,
-        segments: Sequence[int] | None = None,
-        unpack: Unpack | None = None,
+        files: tuple[hdf5.SeenFile, ...],
+        key: str | tuple[str, ...],
+        axis: int,
+        how: str | None,
+        unpack: bool | None,
     ) -> None:
-        self.name, self.unpack = name, unpack
-        #: The stored values, without the labels of their meaning.
-        self.outline = replace(outline, meaning=outline.meaning.unlabelled())
-        self.segments: Rows = np.array(
-            outline.shape[:1] if segments is None else segments, np.int64
-        )
-
-    @abstractmethod
-    def open(self, title: str, wanted: Wanted) -> Source:
-        """Return a source of what is `wanted`."""
-
-    @abstractmethod
-    def origin(self) -> Origin:
-        """Return where its stored numbers come from."""
-
-    def known_by(self) -> Origin:
-        """Return what a cache knows it by: that, and what turns those numbers into others."""
-        (name, files), meaning = self.origin(), self.outline.meaning
-        return Origin([name, ascii([meaning.categories, meaning.coded, meaning.packing])], files)
+        self.files, self.key = files, key
+        self._axis, self._how, self._unpack = axis, how, unpack
+        where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
+        what = repr(key) if isinstance(key, str) else f"{len(key)} keys"
+        segments = [piece.outline.shape[0] for piece in self.join.pieces]
+        super().__init__(f"HDF5 {what} in {where}", self.join.outline, segments, self.join.unpack)
+        self._axis %= len(self.outline.shape)
+        self._axis *= self.outline.kind == "dense"
+        self.transposed, self.paths = bool(self._axis), tuple(file.path for file in files)
 
     @cached_property
-    def meaning(self) -> Meaning:
-        """What its numbers stand for, with the labels."""
-        labelled = self._labelled()
-        return replace(self.outline.meaning, columns=labelled.columns, axes=labelled.axes)
-
-    def _labelled(self) -> Meaning:
-        """Return a meaning that has its labels."""
-        return self.outline.meaning
+    def join(self) -> Join:
+        """How the datasets are made alike. A lone one's labels are not read for that."""
+        lone = len(self.files) == 1 and isinstance(self.key, str) and not set(self.key) & set("*?[")
+        return self._read_join(labels=not lone)
 
     @property
     def identity(self) -> Hashable:
-        """It is equal for two whose views may share their reads."""
-        return id(self)
+        return self.files, self.key, self._axis, self._how
 
-    def of_columns(self, names: str | list[str]) -> Stored:
-        """Return one column of a table, or a table of several."""
-        raise NotImplementedError
+    def open(self, title: str, wanted: Wanted) -> Source:
+        join, held = self.join, wanted.held_files
+        with hdf5.sources_in(title, self.files, self.key, layout_for(self._axis), held) as sources:
+            for place, source in enumerate(sources):
+                source = narrowed(title, source, join.wanted_of(place, wanted))
+                sources[place] = join.made_alike(title, place, source, wanted)
+            return join_sources(sources, "files" if len(sources) == len(self.files) else "datasets")
+
+    def origin(self) -> Origin:
+        paths = [os.path.realpath(file.path) for file in self.files]
+        read = [
+            path for _, item in hdf5.items_in(self.files, self.key) for path in hdf5.files_of(item)
+        ]
+        return Origin([paths, self.key, self._axis, self._how], list(dict.fromkeys(paths + read)))
 
     def remade(self, axis: int | None, unpack: bool | None) -> Stored:
-        """Return the same input with its rows on `axis`, or under `unpack`, where one is given."""
-        name, value = ("unpack", unpack) if axis is None else ("axis", axis)
-        raise ValueError(
-            f"{name}={value} cannot be applied to {self.name}. Pass {name}= to the view() or "
-            "open_hdf5() that it is made from."
-        )
+        if axis is not None and (self._axis or self.join.pieces[1:]):
+            return super().remade(axis, unpack)
+        unpack = self._unpack if unpack is None else unpack
+        return InFiles(self.files, self.key, axis or self._axis, self._how, unpack)
 
-    def pointers(self) -> Rows:
-        """Return the number of values before each ragged row, and before the end."""
-        wanted = Wanted(tuple(map(range, self.outline.shape[1:])), held_files=0)
-        with closing(self.open(self.name, wanted)) as source:
-            assert isinstance(source.spec, RaggedSpec)
-            return source.spec.pointers.astype(np.int64)
+    def _labelled(self) -> Meaning:
+        join = self.join if self.join.pieces[1:] else self._read_join(labels=True)
+        return join.outline.meaning
+
+    def _read_join(self, labels: bool) -> Join:
+        pieces, seen = [], dict[Any, Any]()
+        for title, item in hdf5.items_in(self.files, self.key):
+            outline = hdf5.outline_of("The key", item, self._axis, labels)
+            # Thousands of files may have the same labels.
+            own = outline.meaning.columns, outline.meaning.axes
+            columns, axes = seen.setdefault(own, own)
+            meaning = replace(outline.meaning, columns=columns, axes=axes)
+            pieces.append(Part.of(title, replace(outline, meaning=meaning), self._unpack))
+        return Join.of(pieces, self._how)
+
+
+# --------------------------------------------------------------------------------------------------
+# `view`: any object that an iterator takes, as stored rows.
+
+_TITLE = "The input of view()"
+
+
+def given(value: Any, axis: int, unpack: bool | None, title: str = _TITLE) -> Stored:
+    """Return the stored rows of an input, which are on `axis`."""
+    if hdf5.recognises(value):
+        return _InOpenFile(title, value, axis, unpack)
+    if scipy.sparse.issparse(value) and value.ndim == 2 and axis in (1, -1):
+        return _Object(title, value.T, 0, unpack)
+    by_column = tables.is_table(value) and not tables.is_one_array(value) and axis in (0, -2)
+    return Table(value) if by_column and not unpack else _Object(title, value, axis, unpack)
+
+
+def opened(title: str, value: Any, axis: int, source: Source) -> Stored:
+    """The same for an input whose source is open, for the one iterator that has opened it."""
+    return _Object(title, value, axis, None, source)
+
+
+class _Given(Stored):
+    def __init__(
+        self, title: str, value: Any, axis: int, outline: Outline, unpack: bool | None
+    ) -> None:
+        part = Part.of(title, outline, unpack)
+        super().__init__(type(value).__name__, part.outline, unpack=Unpack.of([part]))
+        self._value = anchored(value)
+        self._axis = axis % len(outline.shape) * (outline.kind == "dense")
+        self._unpack, self.transposed = unpack, bool(self._axis)
+        self.paths = (path,) if (path := path_of(value)) else ()
+
+    def remade(self, axis: int | None, unpack: bool | None) -> Stored:
+        if axis is not None and self._axis:
+            return super().remade(axis, unpack)
+        return given(self._value, axis or self._axis, self._unpack if unpack is None else unpack)
+
+
+class _InOpenFile(_Given):
+    """An h5py dataset or group. Each iterator opens a source of its own, to watch the file."""
+
+    in_open_file = True
+
+    def __init__(self, title: str, value: Any, axis: int, unpack: bool | None) -> None:
+        super().__init__(title, value, axis, hdf5.outline_of(title, value, axis), unpack)
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, hdf5.open_item(title, self._value, layout_for(self._axis)), wanted)
+
+    def origin(self) -> Origin:
+        name, files = hdf5.origin_of(_TITLE, self._value)
+        if files is None:
+            name.append(digest_of(hdf5.open_item(_TITLE, self._value, layout_for(self._axis))))
+        return Origin([*name, self._axis], files)
+
+    def _labelled(self) -> Meaning:
+        return hdf5.meaning_of(_TITLE, self._value, self._axis, labels=True)
+
+
+class _Object(_Given):
+    """Anything else. Its source is opened once, since that may convert it."""
+
+    def __init__(
+        self, title: str, value: Any, axis: int, unpack: bool | None, source: Source | None = None
+    ) -> None:
+        self._value, self._title, self._axis = value, title, 0
+        if source is not None:
+            self._source, self._axis = source, axis
+        elif axis:
+            shape = getattr(value, "shape", None) or open_source(title, value, "N").spec.shape[:1]
+            self._axis = row_axis(title, "dense", tuple(shape), axis)
+        meaning = meaning_of(title, value, self._source, self._axis)
+        super().__init__(title, value, self._axis, Outline.of(self._source.spec, meaning), unpack)
+
+    @cached_property
+    def _source(self) -> Source:
+        return open_source(self._title, self._value, layout_for(self._axis))
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, self._source, wanted)
+
+    def origin(self) -> Origin:
+        # Two inputs may be cached under one key, so the name has what else is known of this one.
+        value, name = self._value, getattr(self._value, "name", None)
+        known = [
+            ascii(self.meaning.columns),
+            self.paths,
+            isinstance(value, np.ndarray) and place_in_file(value),
+            name if isinstance(name, str | int) else None,
+            repr(value) if isinstance(value, range) else digest_of(self._source, _in_memory(value)),
+        ]
+        return Origin([self.name, str(self.outline), self._axis, *known], None)
+
+    def _labelled(self) -> Meaning:
+        return meaning_of(self._title, self._value, self._source, self._axis, labels=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        cached = (
-            n for n in vars(self) if isinstance(getattr(type(self), n, None), cached_property)
-        )
-        return {name: vars(self)[name] for name in vars(self).keys() - set(cached)}
+        value, state = self._value, super().__getstate__()
+        if (
+            isinstance(value, np.ndarray)
+            and (way := reduce_array(value, "r")) is not NotImplemented
+        ):
+            state["_value"] = _Reduced(way)  # numpy would pickle all its values.
+        return state
 
 
-def narrowed(title: str, source: Source, wanted: Wanted) -> Source:
-    """Return a source of what is `wanted` of one that has everything."""
-    source, axes, time = (
-        source.undecoded() if wanted.undecoded else source,
-        wanted.axes,
-        wanted.time_axis,
-    )
-    if isinstance(source.spec, CsrSpec):
-        return wrappers.with_columns(source, axes[0])
-    ragged = isinstance(source.spec, RaggedSpec)
-    if time is None:
-        source = source if ragged else wrappers.cropped(source, axes)
-    elif ragged or (
-        is_all(axes[time], source.spec.shape[1 + time]) and wrappers.has_flat_steps(source, time)
-    ):
-        source = wrappers.cropped(wrappers.time_steps(source, time), axes[:time] + axes[time + 1 :])
-    else:
-        source = wrappers.time_steps(wrappers.cropped(source, axes), time)
-    if wanted.fields is None:
-        return source
-    return wrappers.with_fields(
-        title, source, wanted.fields, only(source.spec.dtype, wanted.fields)
-    )
+def _in_memory(value: Any) -> bool:
+    """Say whether an array of xarray's or zarr's has all its values there."""
+    if is_xarray(value):
+        data = getattr(value, "variable", value)._data
+        return isinstance(data, np.ndarray) and not files_mapped_by(_TITLE, data)
+    return is_zarr_array(value) and type(value.store).__name__ in ("MemoryStore", "KVStore")
 
 
-def only(dtype: DType, fields: Sequence[str] | None) -> DType:
-    """Return the compound of these fields of `dtype`, without gaps. `None` is `dtype` itself."""
-    return dtype if fields is None else np.dtype([(name, dtype[name]) for name in fields])
+class _Reduced:
+    def __init__(self, way: Any) -> None:
+        self._way = way
+
+    def __reduce__(self) -> Any:
+        return self._way
+
+
+# --------------------------------------------------------------------------------------------------
+# Tables whose columns have dtypes of their own, as stored rows.
+
+
+class Table(Stored):
+    """All of a table. A column that is not chosen is never refused."""
+
+    tabular = True
+
+    def __init__(self, value: Any) -> None:
+        self._value, objects = value, np.dtype(object)
+        columns = self._openable()
+        dtypes = [each.spec.dtype if each and tables.stacks(each) else objects for each in columns]
+        nullable = any(each and getattr(each.spec, "missing", None) is not None for each in columns)
+        shape = (len(value), len(dtypes))
+        outline = Outline("dense", shape, table_dtype(dtypes), self._labelled(), nullable)
+        super().__init__(type(value).__name__, outline)
+
+    @cached_property
+    def columns(self) -> list[Any]:
+        """The names of its columns."""
+        return [name for name, _ in self._openers]
+
+    def column(self, place: int, title: str = "") -> Source:
+        """Return one column's source."""
+        if place not in self._opened:
+            name, opener = self._openers[place]
+            self._opened[place] = opener(
+                title or f"Column {name!r} of {type(self._value).__name__}"
+            )
+        return self._opened[place]
+
+    def stack(self, title: str, places: Any) -> Source:
+        """Return some columns side by side."""
+        chosen = [(self.columns[place], partial(self.column, place)) for place in places]
+        return tables.stacked(title, len(self._value), chosen, "N")
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        source = narrow.converted(title, self.stack(title, wanted.axes[0]), self.outline.dtype)
+        return narrowed(title, source, replace(wanted, axes=(range(len(wanted.axes[0])),)))
+
+    def origin(self) -> Origin:
+        digests = [each and digest_of(each) for each in self._openable()]
+        return Origin([self.name, str(self.outline), ascii(self.columns), digests], None)
+
+    def of_columns(self, names: str | list[str]) -> Stored:
+        return _Columns(self, names)
+
+    def _labelled(self) -> Meaning:
+        return tables.meaning_of(self.columns, self._openable())
+
+    def _openable(self) -> list[Source | None]:
+        """Return each column's source, or None for one that is refused."""
+        found: list[Source | None] = [None] * len(self.columns)
+        for place in range(len(found)):
+            with suppress(TypeError, ValueError):
+                found[place] = self.column(place)
+        return found
+
+    @cached_property
+    def _openers(self) -> list[tuple[Any, tables.Opener]]:
+        return tables.columns_of(self._value)
+
+    @cached_property
+    def _opened(self) -> dict[int, Source]:
+        return {}
+
+
+class _Columns(Stored):
+    """One column of a table, or several."""
+
+    def __init__(self, table: Table, names: str | list[str]) -> None:
+        self._table, self._names, self.tabular = table, names, not isinstance(names, str)
+        super().__init__(table.name, Outline.of(self._source.spec, self._labelled()))
+
+    @cached_property
+    def _source(self) -> Source:
+        table, place_of = self._table, {n: place for place, n in enumerate(self._table.columns)}
+        if isinstance(self._names, str):
+            return table.column(place_of[self._names])
+        return table.stack(table.name, [place_of[name] for name in self._names])
+
+    def _labelled(self) -> Meaning:
+        return self._source.meaning
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return narrowed(title, self._source, wanted)
+
+    def origin(self) -> Origin:
+        return Origin([self.name, str(self.outline), digest_of(self._source)], None)
+
+    def of_columns(self, names: str | list[str]) -> Stored:
+        return _Columns(self._table, names)

@@ -10,15 +10,14 @@ import numpy as np
 from ndbatch import arguments
 from ndbatch.arrays import Array, Rows, at, spelled_out
 from ndbatch.columns import Dense, DenseSpec
-from ndbatch.limits import require_memory
+from ndbatch.machine import require_memory
 from ndbatch.sources import Hints, Source
 from ndbatch.sources.outline import Origin, Outline
+from ndbatch.views.conversions import held
 from ndbatch.views.derived import Derived
-from ndbatch.views.fillna import held
-from ndbatch.views.recipe import Recipe, abridged
+from ndbatch.views.finishing import Block, Step
+from ndbatch.views.recipe import Recipe, Stored, Wanted, abridged, narrowed
 from ndbatch.views.row_maps import LONG_WINDOW, Episodes, Windows
-from ndbatch.views.step import Block, Step
-from ndbatch.views.stored import Stored, Wanted, narrowed
 
 # What an episode's numbers take while its windows are counted.
 _EPISODE_BYTES = 64

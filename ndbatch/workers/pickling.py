@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ndbatch.memmaps import reduce_array
+from ndbatch.storage.bytes import reduce_array
 
 #: Returns how to pickle an object that cannot pickle itself, or NotImplemented.
 Reducer = Callable[[Any], Any]

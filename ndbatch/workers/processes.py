@@ -24,9 +24,9 @@ from typing import Any
 import loky
 import psutil
 
-from ndbatch.workers import pickling, shared_memory, worker_main
-from ndbatch.workers.open_files import unshared_files
+from ndbatch.workers import pickling, worker_main
 from ndbatch.workers.threads import Call, Died, Stuck, ThreadPool
+from ndbatch.workers.worker_main import unshared_files
 
 # A process that is killed is gone within this, unless it waits for a disk that does not answer.
 _REAPING_SECONDS = 5.0
@@ -150,7 +150,7 @@ class _Worker:
         self._connection, theirs = multiprocessing.Pipe()
         _CONNECTIONS.add(self._connection)
         with theirs:
-            self._mailbox = shared_memory.Mailbox()
+            self._mailbox = worker_main.Mailbox()
             # Out of descriptors, loky would fail with an error that does not say so.
             for spare in [end for _ in range(3) for end in multiprocessing.Pipe()]:
                 spare.close()

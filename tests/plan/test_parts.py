@@ -155,6 +155,6 @@ def test_auto_is_refused_among_tasks_that_have_no_group(variable, monkeypatch):
 def test_auto_notices_a_group_that_starts_after_a_look_at_the_iterator(monkeypatch):
     fresh, looked_at, loaded = (NDArrayIter(np.arange(8), num_parts="auto") for _ in range(3))
     assert len(fresh) == 8 and next(iter(looked_at)) and loaded.next() and loaded.next()
-    monkeypatch.setattr("ndbatch.parts.group_parts", lambda: (2, 1))
+    monkeypatch.setattr("ndbatch.loader.group_parts", lambda: (2, 1))
     assert values(fresh) == values(looked_at) == [[1], [3], [5], [7]]
     assert values(loaded) == [[3], [5], [7]]

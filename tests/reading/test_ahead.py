@@ -7,8 +7,8 @@ import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter, view
-from ndbatch.allocation import Recycler
-from ndbatch.sources.memory.columns import ArraySource
+from ndbatch.arrays import Recycler
+from ndbatch.sources.memory import ArraySource
 from tests.support import BACKENDS, same
 
 X = np.arange(4 * 1003, dtype=np.float32).reshape(-1, 4)

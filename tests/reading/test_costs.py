@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, data_loader, open_hdf5
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_hdf5
 from tests.support import Lazy, decodes, same, traced_peak, write_csr, write_vlen
 
 X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
@@ -167,7 +167,7 @@ def test_labels_whose_chunks_are_not_the_shuffled_ones_are_decoded_once(table, s
 
 
 def test_a_data_loader_over_plain_arrays_warns_too(table, monkeypatch):
-    monkeypatch.setattr(data_loader, "BUFFER_BYTES", X.nbytes // 40)
+    monkeypatch.setattr("ndbatch.samples.loader.BUFFER_BYTES", X.nbytes // 40)
     with pytest.warns(UserWarning, match="An exact shuffle decodes.*use NDArrayIter") as caught:
         DataLoader(ArrayDataset(table), 64, True, scratch=False)
     assert caught[0].filename == __file__

@@ -12,11 +12,11 @@ import scipy.sparse
 
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_hdf5
 from ndbatch.arrays import ranges
+from ndbatch.inputs import open_inputs
 from ndbatch.reading import prefetch
 from ndbatch.reading.store import take_now
 from ndbatch.sources.open import open_source
-from ndbatch.storage.pages import map_of, request_rows
-from ndbatch.views import open_inputs
+from ndbatch.storage.bytes import map_of, request_rows
 from tests.support import same, write_csr, write_vlen
 
 resource = pytest.importorskip("resource")

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, concat, data_loader, open_hdf5, view
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, concat, open_hdf5, view
 from ndbatch.columns import Dense, DenseSpec
+from ndbatch.inputs import open_inputs
 from ndbatch.sources import RowGroups, RowMap, Source, SourceView
-from ndbatch.views import open_inputs
 from tests.support import (
     TAILS,
     decodes,
@@ -282,7 +282,7 @@ def negated(row, matrix_row, number):
 
 @pytest.mark.parametrize("order", ["shuffle", "filter", "sampler", "batch_sampler"])
 def test_a_loaders_transformed_samples_come_through_the_store(stored, workers, order, monkeypatch):
-    monkeypatch.setattr(data_loader, "BUFFER_BYTES", 20_000)
+    monkeypatch.setattr("ndbatch.samples.loader.BUFFER_BYTES", 20_000)
     inputs = dense(stored, chunks=(8, 6, 8)), matrix(stored)
     dataset = ArrayDataset(*(open_hdf5(each.file.filename, "x") for each in inputs), range(COUNT))
     rows = np.random.default_rng(0).permutation(COUNT)

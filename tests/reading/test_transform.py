@@ -14,7 +14,7 @@ X, Y = np.arange(30.0).reshape(10, 3), np.arange(10)
 
 
 def test_a_transform_of_one_argument_makes_no_generator_and_draws_no_seed(monkeypatch):
-    monkeypatch.delattr("ndbatch.reading.transform.transform_rng")
+    monkeypatch.delattr("ndbatch.reading.batches.transform_rng")
     before = np.random.get_state()[1:3]
     for batch in NDArrayIter(X, None, 4, transform=lambda arrays: {"data": -arrays["data"]}):
         same(batch["data"], -X[batch.index])

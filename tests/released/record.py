@@ -15,11 +15,12 @@ from tests.released.inputs import INPUTS
 
 ORDERS = Path(__file__).with_name("chunk_orders.json")
 ARGUMENTS = {"batch_size": 7, "shuffle": "chunks", "last_batch_handle": "roll_over", "seed": 11}
+LATER_PYTHON = ", from Python 3.12"
 
 
 def key_of(name):
-    """Text is counted by `sys.getsizeof`, and strings became smaller in Python 3.12."""
-    return name + ", from Python 3.12" * (name.startswith("text") and sys.version_info >= (3, 12))
+    """Up to 0.2, text is counted by `sys.getsizeof`, which gives less from Python 3.12 on."""
+    return name + LATER_PYTHON * (name.startswith("text") and sys.version_info >= (3, 12))
 
 
 def decks(inputs, buffer_bytes, **options):

@@ -10,8 +10,8 @@ import scipy.sparse
 from ndbatch import NDArrayIter, Ragged, concat, open_hdf5
 from ndbatch.arrays import ranges
 from ndbatch.columns import Cut, Dense
+from ndbatch.inputs import open_inputs
 from ndbatch.sources import Hints, Source, SourceView
-from ndbatch.views import open_inputs
 from tests.sources.test_ragged import KINDS, sequences
 from tests.support import descriptors, padded, same, seeded
 from tests.test_contract import SOURCES, SPARSE

@@ -180,7 +180,7 @@ def test_without_proc_a_new_interpreter_never_reads_another_file(run, driver):
 
 def test_without_proc_a_replaced_map_is_sent_by_value(run):
     code = """
-        from ndbatch.memmaps import reduce_array
+        from ndbatch.storage.bytes import reduce_array
         for name, value in (("a.npy", 1), ("b.npy", 2)):
             np.save(name, [value])
         mapped = np.load("a.npy", mmap_mode="r")

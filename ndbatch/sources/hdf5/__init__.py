@@ -4,22 +4,28 @@ h5py decodes under one global lock and pays microseconds for a scattered row, so
 reading the file's bytes directly. `allow_list` says when that is safe.
 """
 
-from ndbatch.sources.hdf5.contents import FOLDED, Entry, contents, storage_of
-from ndbatch.sources.hdf5.file_sizes import stated_size
+from ndbatch.sources.hdf5.contents import FOLDED, Entry, contents, stand_in, storage_of
 from ndbatch.sources.hdf5.files import (
     HELD_FILES,
     SeenFile,
     items_in,
     open_file,
+    ready_for_fork,
+    reduce,
     seen_files,
     sources_in,
+    unpicklable,
 )
-from ndbatch.sources.hdf5.handle import watched_files
-from ndbatch.sources.hdf5.meanings import cast_in, meaning_in_wrapper, meaning_of
+from ndbatch.sources.hdf5.handle import stated_size, watched_files
+from ndbatch.sources.hdf5.meanings import (
+    cast_in,
+    files_of,
+    meaning_in_wrapper,
+    meaning_of,
+    origin_of,
+    outline_of,
+)
 from ndbatch.sources.hdf5.open import open_item, recognises
-from ndbatch.sources.hdf5.outlines import files_of, origin_of, outline_of
-from ndbatch.sources.hdf5.stand_ins import stand_in
-from ndbatch.sources.hdf5.worker_files import ready_for_fork, reduce, unpicklable
 
 __all__ = [
     "FOLDED",

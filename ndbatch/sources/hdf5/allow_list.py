@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.storage.tiles import grid
+from ndbatch.storage.layout import grid
 
 
 class NotAllowed(Exception):

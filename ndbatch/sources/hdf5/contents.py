@@ -6,16 +6,23 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import h5py
+import numpy as np
 
-from ndbatch.sources.hdf5 import encodings, netcdf
+from ndbatch.arrays import Rows
+from ndbatch.columns import DenseSpec
+from ndbatch.sources.hdf5 import encodings, fallback, netcdf
+from ndbatch.sources.hdf5.chunks import filters_of
+from ndbatch.sources.hdf5.fallback import values_dtype
 from ndbatch.sources.hdf5.files import find
-from ndbatch.sources.hdf5.filters import filters_of
+from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.sources.hdf5.meanings import meaning_of
-from ndbatch.sources.hdf5.open import checked_matrix
-from ndbatch.sources.hdf5.variable_length import values_dtype
+from ndbatch.sources.hdf5.open import CATEGORICAL_ROUTE, checked_matrix, open_unindexed
+from ndbatch.sources.matrix import matrix_route
+from ndbatch.sources.protocol import Hints, RowGroups, Source
+from ndbatch.storage.layout import Piece
 from ndbatch.text import as_text
 
 #: Fewer alike things than this are listed one by one.
@@ -165,3 +172,48 @@ def _meaning(item: Any) -> tuple[str, ...]:
         return (*replace(meaning_of("", item, 0), categories=None, coded={}).lines(),)
     except (OSError, TypeError, ValueError):
         return ()
+
+
+# --------------------------------------------------------------------------------------------------
+# Sources that cost what an input's would, from its metadata alone, for `ndbatch inspect`.
+
+
+def stand_in(title: str, item: Any) -> Source:
+    """Return a source that has the route and about the cost of `item`. It may not be readable."""
+    with H5PY_LOCK:
+        if categorical := encodings.categorical(item):
+            return _StandIn(categorical[0].shape[:1], Hints(CATEGORICAL_ROUTE))
+        dataset = (encodings.nullable(item) or [item])[0]
+        if hasattr(dataset, "keys"):
+            return _matrix(title, item)
+        source = open_unindexed(title, dataset)
+        return source or _StandIn(dataset.shape, Hints(fallback.ROUTE))
+
+
+def _matrix(title: str, group: Any) -> Source:
+    """Take every row to be of average length."""
+    rows = checked_matrix(title, group)[0]
+    arrays = [a for name in ("data", "indices") if (a := open_unindexed(title, group[name]))]
+    hints, values = Hints.over(arrays, matrix_route(arrays)), group["data"].size / max(1, rows)
+    size = int(values * sum(array.spec.dtype.itemsize for array in arrays)) + 4
+    chunk = max(array.pieces[0].chunk or 0 for array in arrays)
+    if not any(array.groups for array in arrays):
+        return _StandIn((rows, size), hints)
+    return _StandIn((rows, size), hints, max(1, round(chunk / max(1, values))), bool(chunk))
+
+
+class _StandIn(Source):
+    def __init__(
+        self, shape: tuple[int, ...], hints: Hints, rows: int = 0, chunked: bool = False
+    ) -> None:
+        spec = DenseSpec(shape, np.dtype(np.uint8))
+        groups = RowGroups(rows, rows * spec.row_bytes * chunked) if rows else None
+        piece = Piece(spec, rows if chunked else None)
+        super().__init__(spec, hints, reads=(), groups=groups, pieces=[piece])
+
+    @property
+    def notices_writes(self) -> bool:
+        return self.hints.stable
+
+    def take(self, rows: Rows) -> NoReturn:
+        raise TypeError("A stand-in has no rows to read.")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
 from contextlib import suppress
 from typing import Any
 
 import h5py
 import numpy as np
+
+from ndbatch.machine import require_memory
+from ndbatch.storage.layout import grid
 
 _MATRIX = ("data", "indices", "indptr")
 #: The members of a group that belong to its matrix, categorical or nullable column.
@@ -141,3 +145,54 @@ def text(item: Any, attribute: str) -> str | None:
     value = item.attrs.get(attribute)
     value = value.decode(errors="replace") if isinstance(value, bytes) else value
     return value if isinstance(value, str) else None
+
+
+# --------------------------------------------------------------------------------------------------
+# Refusing sizes that a file declares, before anything is allocated for them.
+
+# So much of what has to be read whole may be fill values that were never written.
+_MOST_UNWRITTEN_BYTES = 2**26
+#: What a Python object takes at least, with the reference to it.
+OBJECT_BYTES = 64
+_DAMAGED = "If the file is not that large, it is damaged: write it again."
+
+
+def require_chunks(title: str, dataset: Any) -> None:
+    """Refuse a dataset of which not even one chunk could be decoded."""
+    size = math.prod(dataset.chunks or ()) * dataset.dtype.itemsize
+    require_memory(f"A chunk of {title}, {name(dataset)},", 2 * size, "Store it in smaller chunks.")
+
+
+def require_whole(title: str, dataset: Any, count: int | None = None) -> None:
+    """Refuse a dataset that has to be held in memory, or `count` elements of it, and cannot be."""
+    count = (dataset.size or 0) if count is None else count
+    each = dataset.dtype.itemsize + OBJECT_BYTES * (dataset.dtype.kind in "OS")
+    require_memory(f"{count:,} values of {title}, {name(dataset)},", 2 * count * each, _DAMAGED)
+    require_written(title, dataset, count * each)
+
+
+def require_written(title: str, dataset: Any, size: int) -> None:
+    """Refuse a dataset of which `size` bytes are needed, if those are many and mostly absent."""
+    each = dataset.dtype.itemsize + OBJECT_BYTES * (dataset.dtype.kind in "OS")
+    if size > _MOST_UNWRITTEN_BYTES and _written_share(dataset) * dataset.size * each < size / 16:
+        raise ValueError(
+            f"{title} needs {size / 1e6:,.0f} MB of {name(dataset)}, whose shape is "
+            f"{dataset.shape}, and nearly all of that was never written. Write the file again."
+        )
+
+
+def require_some_chunks(title: str, dataset: Any, size: int) -> None:
+    """Refuse an index of `size` bytes, if that is many and the dataset is all but absent."""
+    if size > _MOST_UNWRITTEN_BYTES and _written_share(dataset) < 1 / 1024:
+        raise ValueError(
+            f"{title}, {name(dataset)}, has the shape {dataset.shape}, and nearly all of "
+            "that was never written. Write the file again, at the size of its data."
+        )
+
+
+def _written_share(dataset: Any) -> float:
+    if dataset.is_virtual or dataset.external:
+        return 1.0
+    if not dataset.chunks:
+        return float(dataset.id.get_storage_size() > 0)
+    return float(dataset.id.get_num_chunks() / math.prod(grid(dataset.shape, dataset.chunks)))

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from ndbatch.arrays import RowList, Rows, spelled_out
-from ndbatch.descriptors import open_twin
+from ndbatch.machine import open_twin
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.text import printable
 

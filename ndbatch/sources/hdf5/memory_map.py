@@ -11,14 +11,12 @@ import numpy as np
 
 from ndbatch.arrays import Array, RowList, Rows, ranges, rows_first, spelled_out
 from ndbatch.columns import Column, Dense, DenseSpec
-from ndbatch.columns.memory import gather_runs, overlapping
+from ndbatch.columns.protocol import gather_runs, overlapping
+from ndbatch.sources.hdf5.chunks import contiguous_axes
 from ndbatch.sources.hdf5.handle import Handle
-from ndbatch.sources.hdf5.places import contiguous_axes
-from ndbatch.sources.protocol import Crop, Hints, Source
-from ndbatch.sources.strided import Reshape, Strided
-from ndbatch.storage.pages import axes_of, grid_places, map_bytes, request_rows
-from ndbatch.storage.pieces import Piece
-from ndbatch.storage.tiles import Tile, row_runs, tiles
+from ndbatch.sources.protocol import Crop, Hints, Reshape, Source, Strided
+from ndbatch.storage.bytes import axes_of, grid_places, map_bytes, request_rows
+from ndbatch.storage.layout import Piece, Tile, row_runs, tiles
 
 _ROUTE = "HDF5 fast path: memory map"
 CHUNKS_ROUTE = f"{_ROUTE} of unfiltered chunks"

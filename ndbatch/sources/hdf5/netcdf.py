@@ -12,9 +12,9 @@ import numpy as np
 
 from ndbatch.arrays import Rows, runs_of
 from ndbatch.sources.hdf5 import allow_list, encodings
-from ndbatch.sources.hdf5.chunk_index import list_chunks
+from ndbatch.sources.hdf5.chunks import list_chunks
 from ndbatch.sources.packing import Unwritten, default_fill
-from ndbatch.storage.tiles import grid
+from ndbatch.storage.layout import grid
 
 #: A variable is stored under this prefix if its name is taken by a dimension.
 RENAMED = "_nc4_non_coord_"

@@ -10,27 +10,28 @@ import h5py
 import numpy as np
 
 from ndbatch.arrays import Array, index_dtype, rows_first
-from ndbatch.sources.hdf5 import allow_list, encodings, netcdf, sizes
-from ndbatch.sources.hdf5.chunk_index import locate_chunks, require_listable
-from ndbatch.sources.hdf5.chunk_table import chunked_dataset
-from ndbatch.sources.hdf5.filters import decoder_of, load_plugins, require_filters
-from ndbatch.sources.hdf5.h5py_slices import SlicedDataset
+from ndbatch.sources.hdf5 import allow_list, encodings, netcdf
+from ndbatch.sources.hdf5.chunks import (
+    chunked_dataset,
+    decoder_of,
+    load_plugins,
+    locate_chunks,
+    require_filters,
+    require_listable,
+)
+from ndbatch.sources.hdf5.fallback import RaggedDataset, SlicedDataset, values_dtype
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.hdf5.memory_map import CHUNKS_ROUTE, MappedChunks, MappedDataset
-from ndbatch.sources.hdf5.variable_length import RaggedDataset, values_dtype
-from ndbatch.sources.hdf5.verify_chunks import ChunkVerifier
+from ndbatch.sources.hdf5.verify import ChunkVerifier
 from ndbatch.sources.join import join
-from ndbatch.sources.layouts import batch_axis
-from ndbatch.sources.matrix import MatrixSource
-from ndbatch.sources.memory.categorical import CategoricalSource
-from ndbatch.sources.memory.csr import check_form, check_pointer_count
-from ndbatch.sources.nullable import with_mask
+from ndbatch.sources.matrix import MatrixSource, check_form, check_pointer_count
+from ndbatch.sources.memory import CategoricalSource, ragged_source
+from ndbatch.sources.narrow import lengthened, with_mask
+from ndbatch.sources.outline import batch_axis
 from ndbatch.sources.protocol import Source
-from ndbatch.sources.ragged import ragged_source
-from ndbatch.sources.wrappers import lengthened
 from ndbatch.storage.codecs import Decoder
-from ndbatch.storage.tiles import grid
+from ndbatch.storage.layout import grid
 from ndbatch.text import printable
 
 CATEGORICAL_ROUTE = "HDF5 categorical, with its codes held in memory"
@@ -127,7 +128,7 @@ def _source(title: str, value: Any, layout: str, hold: Callable[[Any], Handle]) 
         pointers = pointers.astype(narrow)[()]
     title = f"{title}, {encodings.name(value)},"
     if pointers.dtype.kind in "iu":
-        sizes.require_written(
+        encodings.require_written(
             title, value["indices"], int(pointers[-1]) * indices.spec.dtype.itemsize
         )
     return MatrixSource(title, shape, layout, (data, indices), pointers)
@@ -154,7 +155,7 @@ def _typed(title: str, handle: Handle) -> Handle:
         raise TypeError(
             f"{title}, {handle}, has a type that numpy lacks ({error}). Store it as another type."
         ) from None
-    sizes.require_chunks(title, dataset := handle.dataset)
+    encodings.require_chunks(title, dataset := handle.dataset)
     if dataset.is_virtual or dataset.external:
         handle.linked = LinkedFiles(dataset, load_plugins)
     return handle
@@ -171,7 +172,7 @@ def _checked(title: str, handle: Handle) -> Handle:
 
 def _for_h5py(title: str, dataset: Any) -> Handle:
     handle = _checked(title, Handle(dataset))
-    sizes.require_whole(title, dataset)
+    encodings.require_whole(title, dataset)
     require_filters(handle)
     if dataset.chunks:
         with handle.opened():
@@ -203,7 +204,7 @@ def _dataset(title: str, handle: Handle, layout: str, indexed: bool = True) -> S
     if (
         dataset.dtype.base.kind in "OS" or dataset.dtype.hasobject
     ):  # Some rows are read, for their size.
-        sizes.require_whole(title, dataset, dataset.size // max(1, dataset.shape[axis]))
+        encodings.require_whole(title, dataset, dataset.size // max(1, dataset.shape[axis]))
     return SlicedDataset(handle, axis, reason)
 
 

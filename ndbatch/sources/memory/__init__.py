@@ -1,1 +1,0 @@
-"""Inputs that are in memory, or that numpy maps into it."""
