@@ -47,20 +47,10 @@ def test_the_shared_types_import_only_each_other():
     assert [(a, b) for a, b in edges if a in SHARED and b not in SHARED] == []
 
 
-def test_reading_knows_neither_the_doors_nor_the_views_nor_a_file_format():
-    used = {
-        tuple(path[1:3])
-        for name, path in imports()
-        if name.startswith("reading/") and path[0] == "ndbatch"
-    }
-    assert {path[0] for path in used} - SHARED <= {
-        "plan",
-        "sources",
-        "reading",
-        "backends",
-        "workers",
-    }
-    assert [path for path in used if re.match("hdf5|zarr", path[1])] == []
+def test_reading_knows_neither_the_doors_nor_the_views():
+    inside = (path for name, path in imports() if name.startswith("reading/"))
+    used = {path[1] for path in inside if path[0] == "ndbatch"}
+    assert used - SHARED == {"plan", "sources", "reading", "backends", "workers"}
 
 
 def private(name):

@@ -62,8 +62,9 @@ _LISTING_BYTES, _LEAST_PILE_ROWS, _MOST_PILE_BYTES = 40, 2**15, 2**28
 # The page cache is counted on for this much of the memory, and for this many piles.
 _PAGE_CACHE_SHARE, _CACHED_PILES = 1 / 2, 8
 _SAMPLED_CHUNKS = 2**10
-# A deck of sparse or ragged rows may be this much larger than the average one.
-_UNEVEN_DECKS = 1.25
+# A deck of sparse or ragged rows may be this much larger than the average one, or by so many
+# standard deviations if that is more.
+_UNEVEN_DECKS, _DECK_DEVIATIONS = 1.25, 2.5
 
 
 @dataclass(frozen=True)
@@ -312,8 +313,7 @@ def _sizes(
     if span_rows > 1 and in_order:
         span_rows = min(rows, plan.batch_size + -(-needs.longest_group() * rows // extent))
     elif span_rows > 1 and in_decks and plan.decks:
-        uneven = _UNEVEN_DECKS if isinstance(source.spec, UnevenSpec) else 1
-        span_rows = min(rows, math.ceil(uneven * rows / plan.decks.each))
+        span_rows = min(rows, math.ceil(_deck_excess(needs, plan) * rows / plan.decks.each))
         if not needs.single:  # Windows reach beyond their deck's chunks.
             epoch = plan.epoch(0)
             deck = epoch.rows(0, min(epoch.deck_end(1), max(_SPAN_ROWS, memory // _PLANNED_BYTES)))
@@ -324,6 +324,21 @@ def _sizes(
     group_bytes = _GROUP_BYTES * (1 / groups.rows if in_order or in_decks else min(1, visited))
     layout_bytes = own.layout_bytes + int(group_bytes * own.runs)
     return replace(sizes, row_bytes=row_bytes, span_rows=span_rows, layout_bytes=layout_bytes)
+
+
+def _deck_excess(needs: RowsNeeded, plan: Plan) -> float:
+    """Return how many times the bytes of an average deck a large one has. All have as many rows."""
+    spec, chunks = needs.source.spec, plan.chunks
+    if not (isinstance(spec, UnevenSpec) and chunks and plan.decks):
+        return 1
+    sample = np.arange(0, chunks.count, -(-chunks.count // _SAMPLED_CHUNKS))
+    starts, stops = chunks.edges[sample], chunks.edges[sample + 1]
+    low, high = (needs.firsts(chunks.selection.at(places)) for places in (starts, stops - 1))
+    rows, high = stops - starts, np.maximum(low, high) + 1
+    sizes = rows * needs.run_bytes(low, high) / (high - low)
+    spread = np.std(sizes - rows * sizes.sum() / rows.sum()) / max(1, sizes.mean())
+    in_deck = chunks.count / (plan.decks.each * plan.decks.lanes)
+    return max(_UNEVEN_DECKS, 1 + _DECK_DEVIATIONS * float(spread) / math.sqrt(in_deck))
 
 
 def _follows_decks(needs: RowsNeeded, plan: Plan, leader: Field | None) -> bool:

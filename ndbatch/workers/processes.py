@@ -170,6 +170,7 @@ class _Worker:
     def close(self) -> None:
         for each in filter(None, (self._connection, self._mailbox)):
             each.close()
+        self.process = None  # It holds descriptors too, and a traceback may hold this worker.
 
     def run(self, task: Any) -> tuple[list[Any], str | None]:
         sent, trace = self._ask(pickle.dumps(task))

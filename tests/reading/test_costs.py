@@ -115,8 +115,6 @@ def test_the_stated_decodes_and_the_bound_on_memory_hold(name, tmp_path):
         stated = int(found[1]) if (found := re.search(r"about (\d+) times", text)) else 1
         # A sparse row can lie across two chunks, and filler and weights repeat some rows.
         slack = 1.1 if layout.lengths is None and "weights" not in options else 1.6
-        if name.endswith("long rows last") and options["shuffle"] == "chunks":
-            slack = 2.5  # A deck of far longer rows than the average one takes several spans.
         assert decodes(it) / layout.chunks_of(rows) <= slack * stated, (options, text)
         assert stated == 1 or scratch_bytes is not None, (options, text)
         assert peak[0] < 1.25 * options["buffer_bytes"] + 16e6, options

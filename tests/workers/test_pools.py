@@ -168,7 +168,8 @@ def test_a_stuck_worker_times_out_and_does_not_hold_up_the_exit(run, kind, waits
 @pytest.mark.once
 def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
     code = """
-        import threading
+        import gc, threading
+        gc.disable()
         def held():
             descriptors = psutil.Process().num_fds()
             return len(workers()), descriptors, threading.active_count(), os.listdir("/dev/shm")

@@ -110,12 +110,13 @@ class Handle:
         Another process's `h5py.File(path, "w")` fails on the lock, but has emptied the file by
         then. A map of it would die of SIGBUS, and h5py would return zeros.
         """
-        now = self._stat_now()
+        # In this order, since another thread may note a later size, of a file that is growing.
+        before, now = self._size, self._stat_now()
         if not self.dataset.id.valid:
             raise self._closed()
-        if (size := self._size_of(now)) is not None and self._size is not None:
-            if size < self._size and (self.read_only or is_cut(self.dataset, self._size, size)):
-                raise self._shrunk(self._size, size)
+        if (size := self._size_of(now)) is not None and before is not None:
+            if size < before and (self.read_only or is_cut(self.dataset, before, size)):
+                raise self._shrunk(before, size)
             self._size = size
         for member in self._members:
             member.check()
