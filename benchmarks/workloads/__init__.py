@@ -52,8 +52,8 @@ GROUPS = {
 }
 WORKLOADS = {name: race for group in GROUPS.values() for name, race in group.items()} | {
     "h5ad-cached-4096": partial(views.cached_h5ad, "gzip .h5ad, cached, batches of 4,096", 4096),
-    "cache-first": partial(views.cached_table, "first epoch, with the build", True, 15),
-    "cache-later": partial(views.cached_table, "later epochs", False, 80),
+    "cache-first": partial(views.cached_table, "first epoch, with the build", True),
+    "cache-later": partial(views.cached_table, "later epochs", False),
     "resume": plans.resume,
     "parts-8": partial(plans.parts, 8),
     "parts-1024": partial(plans.parts, 1024),

@@ -44,6 +44,16 @@ class _Stored:
     def scans(self, read: Any, aim: float | None = None, name: str = _SCANS) -> Peer:
         return Peer(name, lambda: whole(partial(loops.four_scans, read, self.y, self.size)), aim)
 
+    def decoded_copy(self) -> Peer:
+        """What our scratch file is, written by hand. Making the copy is not timed."""
+
+        def runner() -> Runner:
+            np.save(path := self.at.folder / "decoded.npy", self.source[...])
+            x, y = np.asarray(np.load(path, mmap_mode="r")), self.y
+            return whole(lambda: ((x.take(r, 0), y[r]) for r in peers.shuffled(len(y), self.size)))
+
+        return Peer("`np.memmap` of a decoded copy", runner)
+
     def libraries(self, read: Any, **usual: Any) -> list[Peer]:
         """torch has a worker for each core, and Grain none, since its threads share h5py's lock."""
         by_row = Indexed(len(self.y), lambda row: (self.source[row], self.y[row]), on_disk=True)
@@ -104,7 +114,11 @@ def contiguous(at: Setting) -> Race:
 
 def gzip_table(at: Setting) -> Race:
     table = _Dense(data.table(), 256, at, **_GZIP_TABLE)
-    others = [*table.usual(_SORTED, loops.sorted_rows, 40), table.four_scans(2.2)]
+    others = [
+        *table.usual(_SORTED, loops.sorted_rows, 40),
+        table.four_scans(2.2),
+        table.decoded_copy(),
+    ]
     return table.race("gzip table", others, waits=True)
 
 
@@ -121,7 +135,11 @@ def gzip_by_chunks(at: Setting) -> Race:
 
 def blosc_table(at: Setting) -> Race:
     table = _blosc(at)
-    others = [table.by_batch(_SORTED, loops.sorted_rows), table.four_scans(1.2)]
+    others = [
+        table.by_batch(_SORTED, loops.sorted_rows),
+        table.four_scans(1.2),
+        table.decoded_copy(),
+    ]
     return table.race("blosc table", others)
 
 
@@ -139,7 +157,11 @@ def gzip_images(at: Setting) -> Race:
 
 def gzip_images_auto(at: Setting) -> Race:
     images = _Dense(data.images(), 128, at, chunks=True, compression="gzip")
-    others = [images.by_batch(_SORTED, loops.sorted_rows, 10), images.four_scans()]
+    others = [
+        images.by_batch(_SORTED, loops.sorted_rows, 10),
+        images.four_scans(),
+        images.decoded_copy(),
+    ]
     return images.race("gzip images, `chunks=True`", others, waits=True)
 
 
@@ -189,6 +211,7 @@ def zarr_table(at: Setting) -> Race:
         table.scans(partial(loops.slices, [array], x.nbytes, 256), 1),
         table.scans(scan, name="tensorstore, four scans"),
         Peer("tensorstore, a quarter at a time", lambda: whole(by_quarter)),
+        table.decoded_copy(),
     ]
     return table.race("zarr table", others)
 

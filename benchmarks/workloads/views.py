@@ -84,7 +84,7 @@ def robot(at: Setting) -> Race:
     return Race("a robot's actions, in windows", len(y), _ours(actions, 64), others)
 
 
-def cached_table(epochs: str, builds: bool, aim: float, at: Setting) -> Race:
+def cached_table(epochs: str, builds: bool, at: Setting) -> Race:
     x = data.table()
     path = data.written(at.folder / "x.h5", x, 1, chunks=(256, 32), compression="gzip")
     table, build = (
@@ -100,8 +100,8 @@ def cached_table(epochs: str, builds: bool, aim: float, at: Setting) -> Race:
 
         return run
 
-    plain = whole(partial(iter, at.stack.enter_context(build(table)())))
-    others = [Peer("ndbatch without `cache`", lambda: plain, aim, rival=False)]
+    plain = whole(build(table) if builds else partial(iter, at.stack.enter_context(build(table)())))
+    others = [Peer("ndbatch without `cache`", lambda: plain, rival=False)]
     work, ours = f"gzip table 32 times the buffer, cached: {epochs}", build(table.cache(at.folder))
     return Race(work, len(x), ours, others, first if builds else None, threads=not builds)
 
