@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
+import traceback
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, Generic, Protocol, TypeVar
@@ -76,8 +78,9 @@ class _Pass(Generic[B]):
                     self.feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
                 del self._block[:-1]  # Their memory is in the cache, and so is best used again.
                 self._block = next(self.feed)
-            except BaseException:
+            except BaseException as error:
                 self.pause()
+                _drop_our_locals(error)
                 raise
             finally:
                 COUNTERS.reset(token)
@@ -106,6 +109,14 @@ class _Pass(Generic[B]):
     def __getstate__(self) -> dict[str, Any]:
         kept = {"_read": self.taken, "looped": self.looped, "loaded_from": self.loaded_from}
         return vars(_Pass(self.epoch)) | kept
+
+
+def _drop_our_locals(error: BaseException) -> None:
+    """A notebook keeps the last traceback, which would keep the buffers and the scratch files."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("ndbatch."):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()
 
 
 class Stream(Generic[B]):

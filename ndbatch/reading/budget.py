@@ -130,6 +130,11 @@ class Budget:
     pile_bytes: int = 0
     scratch: Scratch = NO_SCRATCH
 
+    @property
+    def decodes(self) -> int:
+        """About the most times that an epoch decodes any chunk."""
+        return max(each.decodes for each in self.inputs)
+
     def scratch_file(self, size: int) -> ScratchFile:
         """Return a file for about `size` bytes, unless other iterators have taken that room."""
         room = self.scratch.room()[1]
@@ -195,7 +200,8 @@ def _with_stores(
         for each, own in zip(budget.inputs, kept, strict=True)
     ]
     page_cache = _PAGE_CACHE_SHARE * physical_bytes() / local_ranks()
-    room = Room(rows, memory, 2**62, page_cache, ahead_bytes * bool(threads and transforms))
+    reserved = ahead_bytes * bool(threads and transforms)
+    room = Room(rows, memory, 2**62, page_cache, reserved, plan.batch_rows)
     folder, scratch, choice = "", 0, policy.choose(sizes, room)
     if {Way.KEEP_IN_SCRATCH, Way.PILES} & set(choice.ways):  # Only then is the disk looked at.
         folder, scratch = limits.scratch.room()
@@ -224,7 +230,9 @@ def _with_stores(
     span_batches = max(1, -(-min(lengths, default=usual) // plan.batch_size))
     span_rows = span_batches * plan.batch_size
 
-    inputs, scan_rows = [], max(1, policy.scan_rows(dealt, choice.scratch)) if dealt else 0
+    inputs, scan_rows = [], policy.scan_rows(dealt, choice.scratch) if dealt else 0
+    if scan_rows < rows:  # A scan deals whole piles.
+        scan_rows = max(1, scan_rows // span_rows) * span_rows
     for each, way, own, stored in zip(budget.inputs, choice.ways, sizes, kept, strict=True):
         needs, boxes, size, reach = each.needs, each.boxes, own.all_bytes, rows
         if way in (Way.KEEP_IN_SCRATCH, Way.PILES):

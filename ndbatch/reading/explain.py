@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ndbatch.columns import CsrSpec
 from ndbatch.plan import Epoch, Plan
 from ndbatch.reading.budget import Budget, Input
 from ndbatch.reading.fields import Field
@@ -47,7 +48,9 @@ def _way(each: Input) -> str:
         return f"{words}, decoding each chunk up to about {each.decodes} times an epoch"
     if each.way is Way.HOLD:
         return f"{words}, decoding each chunk about once an epoch"
-    return f"{words}, so each chunk is decoded once{'' if each.lasting else ' an epoch'}"
+    # A sparse row can lie across two chunks.
+    once = "about once" if isinstance(each.source.spec, CsrSpec) else "once"
+    return f"{words}, so each chunk is decoded {once}{'' if each.lasting else ' an epoch'}"
 
 
 def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:

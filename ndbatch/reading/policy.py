@@ -73,6 +73,8 @@ class Room:
     page_cache: float = math.inf
     #: Of the memory, what is for other things unless every row can be kept in it.
     reserved: int = 0
+    #: A span, and so a pile, has at least a batch.
+    batch_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def choose(sources: Sequence[Sizes], room: Room) -> Choice:
             piled.append(place)
     # A scan that deals no more rows than a span has would save nothing.
     dealt = [sources[place] for place in piled]
-    if dealt and scan_rows(dealt, scratch) > span_rows(dealt, memory, 1):
+    if dealt and scan_rows(dealt, scratch) > max(room.batch_rows, span_rows(dealt, memory, 1)):
         for place in piled:
             ways[place] = Way.PILES
     return Choice(tuple(ways), memory, scratch)

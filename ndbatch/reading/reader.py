@@ -22,6 +22,7 @@ from ndbatch.reading.ahead import Preparer
 from ndbatch.reading.batches import PINNED_BYTES, Gathered, Pipeline, Transform
 from ndbatch.reading.budget import (
     BUFFER_BYTES,
+    Budget,
     Input,
     Limits,
     allocate,
@@ -97,10 +98,9 @@ class Reader:
         #: The field whose chunks are shuffled.
         self.leader = leader
         self._allocate = partial(allocate, pipeline, plan, leader)
-        self.budget = self._allocate(limits)
-        self._preparer = Preparer(pipeline, self.budget)
         # The stores that last from one epoch to the next, with the stamps that they are good for.
-        self._kept: dict[Source, tuple[Kept, Hashable]] = {}
+        self._kept: dict[Source, tuple[Kept, Hashable]]
+        self._spend(self._allocate(limits))
         # glibc hands freed memory back, to be faulted in again for the next block or job, until it
         # has seen a larger allocation freed. This one is never touched, so it costs nothing.
         np.empty(
@@ -121,6 +121,7 @@ class Reader:
 
     def feed(self, epoch: Epoch, first: int) -> Generator[list[DataBatch], None, None]:
         """Yield the batches from `first` on, a block at a time. Closing it ends its threads."""
+        self._with_more_scratch()
         while first < epoch.batches:
             pool = ThreadPool(0 if inside_array_like() else self.budget.threads)
             stop, errors, span = first, [], None
@@ -154,8 +155,7 @@ class Reader:
         try:
             return self._alone(epoch, batch, self._stores(whole=False), widest, only_row)
         except ScratchError:
-            self._with_less_scratch()
-        return self.one(epoch, batch, widest=widest, only_row=only_row)
+            return self._alone(epoch, batch, {}, widest, only_row)
 
     def close(self) -> None:
         """Drop the stores, and close the files that the sources opened."""
@@ -184,12 +184,17 @@ class Reader:
         return Pass(epoch, self.pipeline, self.budget, pool, kept, unqueued)
 
     def _stores(self, whole: bool) -> dict[Source, Kept]:
-        """Return the kept stores. Rows that can change are kept only for a `whole` pass."""
-        return {
-            each.source: self._lasting(each) if each.lasting else self._new_store(each)
-            for each in self.budget.inputs
-            if each.lasting or (whole and each.way in (Way.KEEP, Way.KEEP_IN_SCRATCH))
-        }
+        """Return the kept stores.
+
+        Only a `whole` pass makes a scratch file, or keeps rows that can change.
+        """
+        stores = {}
+        for each in self.budget.inputs:
+            if each.lasting and (whole or not each.in_scratch or each.source in self._kept):
+                stores[each.source] = self._lasting(each)
+            elif whole and each.way in (Way.KEEP, Way.KEEP_IN_SCRATCH):
+                stores[each.source] = self._new_store(each)
+        return stores
 
     def _lasting(self, each: Input) -> Kept:
         """Return a source's store, which is a new one if its files have been written to."""
@@ -213,10 +218,22 @@ class Reader:
     def _with_less_scratch(self) -> None:
         """Choose anew, since the disk has less room than it seemed to."""
         used = sum(each.size for each in self.budget.inputs if each.in_scratch)
-        self._kept, scratch = {}, self._limits.scratch
-        self._limits = replace(self._limits, scratch=replace(scratch, ceiling=used // 2))
-        self.budget = self._allocate(self._limits)
-        self._preparer = Preparer(self.pipeline, self.budget)
+        ceiling = min(used, self.budget.scratch_bytes) // 2  # It falls each time, down to none.
+        self._kept, scratch = {}, replace(self._limits.scratch, ceiling=ceiling)
+        self._spend(self._allocate(replace(self._limits, scratch=scratch)))
+
+    def _with_more_scratch(self) -> None:
+        """Choose anew if chunks are decoded again for want of room, which may have been freed."""
+        now = self.budget
+        if (
+            now.folder
+            and now.decodes > 1
+            and (new := self._allocate(self._limits)).decodes < now.decodes
+        ):
+            self._spend(new)
+
+    def _spend(self, budget: Budget) -> None:
+        self._kept, self.budget, self._preparer = {}, budget, Preparer(self.pipeline, budget)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -325,7 +342,7 @@ def column_reader(views: Sequence[SourceView], plan: Plan, limits: Limits) -> An
 def _field(view: SourceView) -> Field:
     spec = view.spec
     width = 1 if isinstance(spec, RaggedSpec) else None  # They are not padded.
-    return Field("data", "", None, view, 0, spec.dtype, isinstance(spec, CsrSpec), width)
+    return Field("data", "dataset", None, view, 0, spec.dtype, isinstance(spec, CsrSpec), width)
 
 
 class _AsGathered(Pipeline):

@@ -27,6 +27,7 @@ from ndbatch.casting import cast_values
 from ndbatch.columns import Column
 from ndbatch.plan import Epoch, Plan, Selection
 from ndbatch.reading.budget import Limits
+from ndbatch.reading.explain import repeated_decodes
 from ndbatch.reading.reader import Reader, column_reader
 from ndbatch.samples.datasets import stored_columns
 from ndbatch.samples.worker import Maker, Task, Worker
@@ -242,6 +243,7 @@ class StoredSamples:
     def __init__(self, dataset: Any, limits: Limits) -> None:
         self._dataset, self._limits = dataset, limits
         self._reader: Any = None
+        self._shuffled: bool | str = False
 
     def __reduce__(self) -> Any:
         return StoredSamples, (self._dataset, self._limits)
@@ -281,7 +283,12 @@ class StoredSamples:
             epoch, first = Plan(Selection(own), size, "keep", False, 0).epoch(0), 0
             scattered = plan.random or not epoch.plan.in_order
             plan = Plan(Selection(range(count)), size, "keep", scattered, 0)
-        self._reader = self._reader or column_reader([*views.values()], plan, self._limits)
+        # A sampler may give its first epoch in order, and shuffle the later ones.
+        if self._reader is None or (plan.shuffle and not self._shuffled):
+            self._reader = reader = column_reader([*views.values()], plan, self._limits)
+            self._shuffled = plan.shuffle
+            if words := repeated_decodes(reader.pipeline.fields, plan, reader.budget):
+                warnings.warn(words, stacklevel=1)
         with closing(self._reader.feed(epoch, first)) as blocks:
             for columns in _recut((own for block in blocks for own in block), counts):
                 yield {place: own.samples() for place, own in zip(views, columns, strict=True)}

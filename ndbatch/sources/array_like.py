@@ -289,7 +289,8 @@ class _ManyRows(Source):
                 self._tiles, step = list(tiles(*sides, JOB_BYTES // size)), size
         hints = Hints(
             f"indexing of a {type(array).__name__}",
-            stable=getattr(array, "read_only", False) is True,
+            # Another handle can write to a read-only array. Only in a folder is that noticed.
+            stable=getattr(array, "read_only", False) is True and bool(reader.watched),
             foreign=True,
             threads=int(bool(chunk)),
             thread_bound=not chunk,

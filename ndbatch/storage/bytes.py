@@ -213,11 +213,11 @@ def _c_library() -> ctypes.CDLL:
     return libc
 
 
-def map_bytes(descriptor: int, offset: int, size: int) -> Array:
+def map_bytes(descriptor: int, offset: int, size: int, owner: object = None) -> Array:
     """Return a stretch of a file as a read-only array, which is unmapped when it is dropped.
 
     This calls the C library because, before Python 3.13, `mmap.mmap` holds a descriptor for as
-    long as the map lives.
+    long as the map lives. The array keeps `owner` alive.
     """
     libc, lead = _c_library(), offset % mmap.ALLOCATIONGRANULARITY
     length = lead + size
@@ -225,6 +225,7 @@ def map_bytes(descriptor: int, offset: int, size: int) -> Array:
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     pages = (ctypes.c_ubyte * length).from_address(address)
+    vars(pages)["owner"] = owner
     weakref.finalize(pages, libc.munmap, address, length).atexit = False
     return np.frombuffer(memoryview(pages).toreadonly(), np.uint8, offset=lead)
 

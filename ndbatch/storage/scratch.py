@@ -71,10 +71,11 @@ class Scratch:
         try:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
+            none = "pass scratch=False" if argument == "scratch" else f"set {_VARIABLE}=off"
             raise OSError(
                 error.errno,
                 f"Cannot write in {argument}={os.fsdecode(scratch)!r}: {error.strerror}. Name a "
-                "folder that exists and can be written, or pass scratch=False.",
+                f"folder that exists and can be written, or {none}.",
             ) from None
         return cls(folder, most)
 
@@ -131,7 +132,8 @@ class ScratchFile(Space):
                 self._descriptor = os.dup(file.fileno())
         except OSError as error:
             raise ScratchError(error) from None
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._owner = _Owner()
+        weakref.finalize(self._owner, _close, self._descriptor, os.getpid()).atexit = False
         #: The bytes of the disk that it has taken.
         self.taken = self._size = 0
         self._counters, self._unused = COUNTERS.get(), np.empty(0, np.uint8)
@@ -141,7 +143,12 @@ class ScratchFile(Space):
 
     def __del__(self) -> None:
         if hasattr(self, "_places"):
-            self._counters.scratch_now -= self.taken
+            self.uncount()
+
+    def uncount(self) -> None:
+        """Take it off what this process and its iterator have."""
+        self._counters.scratch_now -= self.taken
+        self.taken = 0
 
     @property
     def room(self) -> int:
@@ -159,7 +166,7 @@ class ScratchFile(Space):
                 os.posix_fallocate(self._descriptor, offset, size)
             if size > len(self._unused):  # A process may have only so many maps.
                 length = max(size, offset // 16, _LEAST_MAP_BYTES)
-                self._unused = map_bytes(self._descriptor, offset, length)
+                self._unused = map_bytes(self._descriptor, offset, length, self._owner)
         except OSError as error:
             raise ScratchError(error) from None
         array: Array = np.ndarray(shape, dtype, self._unused)
@@ -201,3 +208,23 @@ class ScratchFile(Space):
         self.taken += size
         counters.scratch_now += size
         counters.scratch_peak = max(counters.scratch_peak, counters.scratch_now)
+
+
+class _Owner:
+    """What a scratch file and its maps all keep alive."""
+
+
+def _close(descriptor: int, pid: int) -> None:
+    if os.getpid() == pid:  # Forks have it open too, and would keep its space. They never read it.
+        with suppress(OSError):
+            os.ftruncate(descriptor, 0)
+    os.close(descriptor)
+
+
+def _after_fork() -> None:
+    for file in list(_OPEN.values()):
+        file.uncount()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

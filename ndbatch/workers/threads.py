@@ -147,7 +147,11 @@ class ThreadPool:
         threads = list(state.threads)
         if threading.current_thread() not in threads:  # The garbage collector runs on any.
             for thread in threads:
-                thread.join(max(0.0, deadline - time.monotonic()))
+                while thread in state.threads and (left := deadline - time.monotonic()) > 0:
+                    with suppress(RuntimeError):  # Its start was interrupted, and is not yet over.
+                        thread.join(left)
+                        break
+                    time.sleep(0.001)
         while state.failures:
             state.failures.pop()[1] = CancelledError()
 
@@ -160,6 +164,7 @@ class _PoolState:
         self.urgent, self.ordinary = deque[Call[Any]](), deque[Call[Any]]()
         self.wakeup = SimpleQueue[Any]()
         self.threads: list[threading.Thread] = []
+        self._ended = weakref.WeakSet[threading.Thread]()
         #: An item for each thread that may still be started.
         self.vacancies = [None] * size
         #: How many calls were cancelled while they ran, and have ended since.
@@ -179,21 +184,31 @@ class _PoolState:
     def start_threads(self, count: int, done: SimpleQueue[Any]) -> None:
         error = None
         try:
+            for thread in list(self.threads):
+                if thread in self._ended and not thread.is_alive():
+                    with suppress(ValueError):
+                        self.threads.remove(thread)
             for _ in range(count):
-                self.vacancies.pop()
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=self.daemon)
-                thread.start()
-                self.threads.append(thread)
-        except IndexError:
+                self._start_one()
+        except IndexError:  # There is no vacancy left.
             pass
         except RuntimeError as failure:
-            self.vacancies.append(None)
             error = str(failure)
         finally:
-            for thread in [thread for thread in self.threads if not thread.is_alive()]:
-                with suppress(ValueError):
-                    self.threads.remove(thread)
             done.put(error)
+
+    def _start_one(self) -> None:
+        self.vacancies.pop()
+        # It is listed before `closed` is read, so either it never starts or `close` waits for it.
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=self.daemon)
+        self.threads.append(thread)
+        try:
+            if not self.closed:
+                thread.start()
+        finally:
+            if thread.ident is None:
+                self.threads.remove(thread)
+                self.vacancies.append(None)
 
     def run(self, call: Call[Any]) -> None:
         try:
@@ -231,6 +246,7 @@ class _PoolState:
                     self.wakeup.get(timeout=None if self.daemon else _IDLE_SECONDS)
                 except Empty:
                     idle = True
+        self._ended.add(threading.current_thread())
         self.vacancies.append(None)
         if self.closed or not self._pool():
             self.wakeup.put(None)  # For the next thread.

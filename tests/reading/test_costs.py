@@ -164,6 +164,18 @@ def test_labels_whose_chunks_are_not_the_shuffled_ones_are_decoded_once(table, s
     assert decodes(it) == CHUNKS + labels.id.get_num_chunks()
 
 
+def test_a_sampler_that_shuffles_from_its_second_epoch_decodes_once(table, monkeypatch):
+    monkeypatch.setattr("ndbatch.samples.loader.BUFFER_BYTES", X.nbytes // 40)
+    dataset, order = ArrayDataset(table).transform(abs), list(range(len(X)))
+    loader = DataLoader(dataset, 640, sampler=order)
+    for _ in range(3):
+        same(np.concatenate(list(loader)), abs(X[order]))
+        np.random.default_rng(0).shuffle(order)
+    assert decodes(loader) == 2 * CHUNKS
+    with pytest.warns(UserWarning, match="times an epoch.*scratch="):
+        DataLoader(dataset, 640, True, scratch=False).next()
+
+
 def test_a_data_loader_over_plain_arrays_warns_too(table, monkeypatch):
     monkeypatch.setattr("ndbatch.samples.loader.BUFFER_BYTES", X.nbytes // 40)
     with pytest.warns(UserWarning, match="An exact shuffle decodes.*use NDArrayIter") as caught:

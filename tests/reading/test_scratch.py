@@ -91,7 +91,7 @@ def test_a_named_folder_that_cannot_be_written_is_an_error_at_once(make, path, m
         with pytest.raises((TypeError, ValueError), match=f"{next(iter(options))}="):
             make(X, **options)
     monkeypatch.setenv("NDBATCH_SCRATCH", "/proc")
-    with pytest.raises(OSError, match="NDBATCH_SCRATCH='/proc'"):
+    with pytest.raises(OSError, match=r"NDBATCH_SCRATCH='/proc'.*NDBATCH_SCRATCH=off"):
         make(X)
 
 
@@ -133,6 +133,41 @@ def test_iterators_and_ranks_share_half_of_the_free_space(path, folder, monkeypa
         < drain(build(path, scratch=folder)).stats()["scratch_bytes"]
         <= 0.75 * X.nbytes
     )
+
+
+def test_room_that_was_taken_for_a_while_is_used_once_it_is_free(path, folder, monkeypatch):
+    free = SimpleNamespace(free=3 * X.nbytes)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: free)
+    it, free.free = build(path, scratch=folder), 0
+    assert (before := decodes(drain(it))) >= 800
+    free.free = 3 * X.nbytes
+    assert decodes(drain(drain(it))) == before + 100
+
+
+@pytest.mark.parametrize("most", [10_000, 131_000, 139_300, 139_400, 140_000, 200_000])
+def test_room_for_about_one_batch_gives_the_right_rows(path, most):
+    it = NDArrayIter(open_hdf5(path, "x"), None, 1024, True, buffer_bytes=9000, scratch_bytes=most)
+    assert drain(it).stats()["scratch_bytes"] <= most
+
+
+def test_a_look_at_one_batch_makes_no_file(path, folder):
+    it = build(path, scratch=folder)
+    same(it.peek().data[0], X[it.idx[:64]])
+    assert not files_in(folder)
+
+
+@pytest.mark.parametrize("most", [None, X.nbytes // 2])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_traceback_that_is_kept_holds_no_file(path, folder, most, error, workers):
+    def fail(arrays):
+        raise error
+
+    it = build(path, scratch=folder, scratch_bytes=most, transform=fail, num_workers=workers)
+    with pytest.raises(error) as kept:
+        it.next()
+    it.close()
+    assert kept.value.__traceback__ and not files_in(folder)
 
 
 def test_a_copy_has_a_file_and_counts_of_its_own(path, folder):
@@ -260,3 +295,22 @@ def test_a_fork_in_the_middle_of_a_scan_reads_for_itself(path, folder, mode):
     print(os.waitpid(child, 0)[1], right(it))
     """
     assert python(OPEN + code, path, folder, mode).split() == ["25600", "0", "25600"]
+
+
+def test_a_fork_has_the_whole_allowance_and_keeps_none_of_its_parents_space(path, folder):
+    code = """
+    import glob
+    it, (closed, say) = build(scratch_bytes=dataset.nbytes * 5 // 4), os.pipe()
+    right(it)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os.read(closed, 1)
+        files = [n for n in glob.glob("/proc/self/fd/*") if os.path.realpath(n).startswith(folder)]
+        print([os.stat(name).st_size for name in files], right(it), right(it))
+        print(it.stats()["chunks_decoded"], flush=True)
+        os._exit(0)
+    it.close()
+    os.write(say, b"x")
+    print(os.waitpid(child, 0)[1])
+    """
+    assert python(OPEN + code, path, folder, "r").split() == ["[0]", "25600", "25600", "200", "0"]

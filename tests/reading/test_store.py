@@ -329,12 +329,16 @@ def test_a_damaged_chunk_is_an_error_at_its_own_batch(stored, page_cache, cached
 
 @pytest.mark.parametrize("buffer_bytes", [2**29, 3000])
 @pytest.mark.parametrize("windows", [False, True])
-@pytest.mark.parametrize("kind", ["writable", "file object", "zarr", "read-only zarr"])
+@pytest.mark.parametrize("kind", ["writable", "file object", "zarr", "read-only zarr", "in memory"])
 def test_a_source_that_changes_is_not_served_stale(stored, tmp_path, kind, windows, buffer_bytes):
     if "zarr" in kind:
         source = sharded(stored, tmp_path)
         writer = pytest.importorskip("zarr").open_array(tmp_path / "z", mode="r+")
         source = source if "read-only" in kind else writer
+    elif kind == "in memory":
+        zarr = pytest.importorskip("zarr")
+        writer = zarr.create_array(store := zarr.storage.MemoryStore(), data=X, chunks=(200, 6, 8))
+        source = zarr.open_array(store, mode="r")
     elif kind == "writable":
         source = writer = dense(stored, reopen={"mode": "r+"})
     else:
