@@ -154,7 +154,6 @@ OPEN = """
     from ndbatch import NDArrayIter
     inputs = [h5py.File(path)["x"] for path in sys.argv[1:]]
     it = NDArrayIter(inputs, None, 64, True, num_workers=2, buffer_bytes=500_000)
-    it.peek()  # It makes the scratch file.
 """
 
 
@@ -164,6 +163,7 @@ def run(code, on_disk):
 
 def test_ctrl_c_leaves_no_thread_or_descriptor(on_disk):
     code = """
+    next(iter(it))  # It makes the scratch file.
     before = len(os.listdir("/dev/fd"))
     running = lambda: [thread for thread in threading.enumerate()[1:] if thread.is_alive()]
     signal.signal(signal.SIGALRM, signal.default_int_handler)
