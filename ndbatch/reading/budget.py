@@ -61,7 +61,7 @@ _STEP_COPIES = 3
 _LISTING_BYTES, _LEAST_PILE_ROWS, _MOST_PILE_BYTES = 40, 2**15, 2**28
 # The page cache is counted on for this much of the memory, and for this many piles.
 _PAGE_CACHE_SHARE, _CACHED_PILES = 1 / 2, 8
-_SAMPLED_CHUNKS = 2**10
+_SAMPLED_CHUNKS = _SAMPLED_DRAWS = 2**10
 # A deck of sparse or ragged rows may be this much larger than the average one, or by so many
 # standard deviations if that is more.
 _UNEVEN_DECKS, _DECK_DEVIATIONS = 1.25, 2.5
@@ -296,7 +296,11 @@ def _sizes(
     in_order = plan.in_order and all(each is None or each.ordered for each in needs.row_maps)
     in_decks = bool(plan.decks) and _follows_decks(needs, plan, leader)
     own = needs.each_row(selection, not (in_order or in_decks))
-    row_bytes = round(own.stored * (stored_bytes := needs.row_bytes(selection)))
+    stored_bytes = needs.row_bytes(selection)
+    if plan.weights and isinstance(source.spec, UnevenSpec):  # They may favour the long rows.
+        drawn = needs.firsts((epoch := plan.epoch(0)).rows(0, min(epoch.end, _SAMPLED_DRAWS)))
+        stored_bytes = max(stored_bytes, needs.stored_bytes(drawn) // len(drawn))
+    row_bytes = round(own.stored * stored_bytes)
     if own.runs > 1 or (own.stored > 1 and not (in_order or in_decks)):
         row_bytes += int(own.runs * RUN_BYTES)
     all_bytes = max(needs.stored_bytes(kept), int(needs.kept_bytes(kept) / (1 + NUMBERS_SHARE)))

@@ -120,7 +120,7 @@ def choose(sources: Sequence[Sizes], room: Room) -> Choice:
         # An epoch that one span holds is still decoded again in the next.
         gains = not fits_a_span or own.span_rows >= room.rows
         keepable = (own.stable and own.watched and (own.wide or cached)) or not own.single
-        if gains and keepable and own.all_bytes <= scratch:
+        if gains and keepable and 0 < own.all_bytes <= scratch:
             ways[place], scratch = Way.KEEP_IN_SCRATCH, scratch - own.all_bytes
             page_cache -= own.all_bytes
         elif own.single and not fits_a_span:

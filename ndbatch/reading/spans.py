@@ -31,6 +31,8 @@ from ndbatch.workers import Call, ThreadPool
 _SIZED_ROWS = 2**16
 # Rows may be this much larger than the average, or chance alone would often cost one more span.
 _CHANCE = 1.03
+# However long its rows are, a pile leaves room in a scan for this many of its size.
+_LEAST_PILES = 4
 
 
 class Fault(Exception):
@@ -126,22 +128,27 @@ class Pass:
         stop = epoch.deck_end(start + least) if held else epoch.end
         whole_deck = stop <= start + most + size
         rows = epoch.rows(start, stop if whole_deck else start // size * size + most)
-        if not held:
-            return rows
-        room = (
-            _CHANCE * (most + whole_deck * size) * (self.budget.row_bytes + SLOT_BYTES * len(held))
-        )
-
-        def memory(count: int) -> int:
-            return sum(needs.span_bytes(rows[:count]) for needs in held)
-
-        count, counts = len(rows), range(least, len(rows), size)
-        if counts and memory(count) > room:
-            count = counts[max(0, bisect.bisect(counts, room, key=memory) - 1)]
-        if not epoch.plan.random and start + count < epoch.end:
+        # The rows of this span may be far longer than the average ones that it was sized for.
+        dealt = [each.needs for each in self.budget.inputs if each.way is Way.PILES]
+        count = _fitting(dealt, rows, self.budget.pile_bytes / _LEAST_PILES, least, size)
+        room = (most + whole_deck * size) * (self.budget.row_bytes + SLOT_BYTES * len(held))
+        count = _fitting(held, rows[:count], _CHANCE * room, least, size)
+        if held and not epoch.plan.random and start + count < epoch.end:
             following = epoch.rows(start + count, start + count + 1)
             count = _at_group_edge(held, rows[:count], following, least)
         return rows if count == len(rows) else computed(count, np.int64, rows.__getitem__)
+
+
+def _fitting(sources: list[RowsNeeded], rows: Rows, room: float, least: int, step: int) -> int:
+    """Return how many of `rows` fit in `room`: all, or `least` and as many `step`s more as can."""
+
+    def size(count: int) -> int:
+        return sum(needs.span_bytes(rows[:count]) for needs in sources)
+
+    counts = range(least, len(rows), step)
+    if counts and size(len(rows)) > room:
+        return counts[max(0, bisect.bisect(counts, room, key=size) - 1)]
+    return len(rows)
 
 
 def _at_group_edge(held: list[RowsNeeded], rows: Rows, following: Rows, least: int) -> int:

@@ -156,9 +156,10 @@ class ScratchFile(Space):
         return self._most_bytes - self._counters.scratch_now
 
     def array(self, shape: tuple[int, ...], dtype: DType, bound: bool = False) -> Array:
-        size = max(1, -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT)) * _ALIGNMENT
+        values = math.prod(shape) * dtype.itemsize
+        size = max(1, -(-values // _ALIGNMENT)) * _ALIGNMENT
         offset, self._size = self._size, self._size + size
-        self._take(0 if bound else size)
+        self._take(0 if bound else values)
         try:
             if bound or not hasattr(os, "posix_fallocate"):
                 os.ftruncate(self._descriptor, self._size)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import warnings
 import zlib
 
 import h5py
@@ -118,6 +119,18 @@ def test_the_stated_decodes_and_the_bound_on_memory_hold(name, tmp_path):
         assert decodes(it) / layout.chunks_of(rows) <= slack * stated, (options, text)
         assert stated == 1 or scratch_bytes is not None, (options, text)
         assert peak[0] < 1.25 * options["buffer_bytes"] + 16e6, options
+
+
+def test_weights_that_favour_long_rows_are_dealt_as_stated(tmp_path):
+    layout = LAYOUTS["sparse, long rows last"](tmp_path)
+    options = {"weights": layout.lengths > 3, "buffer_bytes": 10**6, "scratch_bytes": 30 * 10**6}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        it = NDArrayIter(layout.input, None, 24, seed=0, **options)
+    text = it.explain()
+    rows = np.concatenate([batch.index for batch in it])
+    assert it.explain() == text and "piles" in text
+    assert decodes(it) / layout.chunks_of(rows) <= 1.6 * int(re.search(r"(\d+) times", text)[1])
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_hdf5
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_hdf5, view
 from tests.support import ROOT, Lazy, decodes, descriptors, python, same
 
 pytestmark = [
@@ -148,6 +148,17 @@ def test_room_that_was_taken_for_a_while_is_used_once_it_is_free(path, folder, m
 def test_room_for_about_one_batch_gives_the_right_rows(path, most):
     it = NDArrayIter(open_hdf5(path, "x"), None, 1024, True, buffer_bytes=9000, scratch_bytes=most)
     assert drain(it).stats()["scratch_bytes"] <= most
+
+
+def test_room_for_just_all_the_rows_keeps_them(stored):
+    dataset = stored(values := X[:-1, :-1], chunks=(256, 31), compression=1)
+    it = NDArrayIter(dataset, None, 64, True, buffer_bytes=10**5, scratch_bytes=values.nbytes)
+    assert len(list(it.repeat(2))) == 800 and decodes(it) == 100
+
+
+def test_windows_of_rows_without_values_need_no_scratch(stored):
+    empty = view(stored(X, reopen={"mode": "r+"}, chunks=(256, 32), compression=1))[:, :0]
+    assert len(list(NDArrayIter(empty.windows(3), None, 2560, scratch=False))) == 10
 
 
 def test_a_look_at_one_batch_makes_no_file(path, folder):
