@@ -69,7 +69,10 @@ class Preparer:
             map(list, zip(islice(blocks, 1))), iter(lambda: [*islice(blocks, count)], [])
         )
         work = ((own[-1], partial(_gather_all, span, own)) for own in groups)
-        for block, call in _in_turn(pool, span, work, lambda: depth, helps=True):
+        # A cold file's requests are already ahead, and to gather ahead too would wait for them.
+        for block, call in _in_turn(
+            pool, span, work, lambda: 0 if span.cold else depth, helps=True
+        ):
             try:
                 gathered = pool.result(call)
                 while gathered:
@@ -134,7 +137,8 @@ def _in_turn(
 ) -> Iterator[tuple[range, Call[T]]]:
     """Queue up to `depth()` functions once their blocks' rows are read, and yield them in order.
 
-    If the loop's thread `helps`, it runs some itself: to sleep and be woken takes as long.
+    If the loop's thread `helps`, it runs some itself: to sleep and be woken takes as long. With
+    no depth it runs them all.
     """
     queued, coming = deque[tuple[range, Call[T]]](), None
     while True:
@@ -142,7 +146,9 @@ def _in_turn(
             if queued and not span.is_read(coming[0]):
                 break
             span.wait(coming[0])
-            queued.append((coming[0], pool.submit(coming[1], urgent=True)))
+            here = helps and not depth()
+            call = Call(coming[1]) if here else pool.submit(coming[1], urgent=True)
+            queued.append((coming[0], call))
             coming = None
         if not queued:
             return

@@ -193,6 +193,8 @@ class Span:
         self._recycler = Recycler(2 * budget.threads + 3) if budget.ahead_bytes else None
         self._lookaheads: list[Lookahead] = []
         self._mapped_bytes = 0.0
+        #: Whether the last block's rows had to be requested from the disk.
+        self.cold = False
         # Each job of any source, after the first place in the span that needs it.
         jobs: list[tuple[int, Callable[[], None]]] = []
         urgent = self._place_of(self.batches.start + 1) if opens else 0
@@ -299,7 +301,8 @@ class Span:
     def _requested(self, block: range) -> range:
         """Request from the disk the rows that `block` gathers, and return the batches covered."""
         low, size = max(0, self._place_of(block.start)), self.epoch.plan.batch_size
-        if cold := [each for each in self._lookaheads if each.is_cold(low)]:
+        self.cold = bool(cold := [each for each in self._lookaheads if each.is_cold(low)])
+        if cold:
             block = block[: max(1, min(each.step for each in cold) // size)]
             for each in cold:
                 each.reach(low, self._place_of(block.stop))
