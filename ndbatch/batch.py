@@ -63,10 +63,8 @@ class Schema(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A run of batches that were made together, before the backend."""
+    """What batches that were made together share. Each finds its `index` and `mask` from it."""
 
-    #: For each input, its array in each batch.
-    arrays: Sequence[Iterable[Any]]
     schema: Schema
     rows: Rows
     #: The rows' lengths in each ragged input, by name.
@@ -74,15 +72,7 @@ class Block(NamedTuple):
     batch_size: int
     #: The filler in the last batch. The others have none.
     pad: int
-
-
-class _Origin(NamedTuple):
-    """What a block's batches share. Each works out `index`, `mask` and `lengths` from it."""
-
-    schema: Schema
-    rows: Rows
-    lengths: dict[str, Array]
-    batch_size: int
+    #: Converts `index`, `mask` and `lengths` when they are asked for.
     to_backend: Callable[[Array], Any]
 
 
@@ -105,7 +95,7 @@ class DataBatch:
     data: list[Any]
     label: list[Any]
     if TYPE_CHECKING:
-        _origin: _Origin | None
+        _origin: Block | None
         _place: int
     else:  # The other fields, so that `dataclasses.replace` keeps them.
         pad: Any
@@ -284,30 +274,26 @@ def listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
     return list(arrays or ())
 
 
-def assemble(block: Block, to_backend: Callable[[Array], Any]) -> list[DataBatch]:
-    """Make a block's batches. `to_backend` converts `index`, `mask` and `lengths` on demand."""
-    inputs, schema, rows, lengths, batch_size, pad = block
-    origin, count = _Origin(schema, rows, lengths, batch_size, to_backend), schema.data_count
-    data = _by_batch(inputs[:count])
-    labels = _by_batch(inputs[count:]) if count < len(inputs) else None
-    batches = []
-    new = object.__new__
-    for place, arrays in enumerate(data):
+def assemble(inputs: Sequence[Iterable[Any]], block: Block) -> list[DataBatch]:
+    """Make a block's batches, given each input's array in each of them."""
+    new, count, batches = object.__new__, block.schema.data_count, []
+    labels = _by_batch(inputs[count:]) if inputs[count:] else None
+    for place, arrays in enumerate(_by_batch(inputs[:count])):
         batch = new(DataBatch)
         batch.data = arrays
         batch.label = labels[place] if labels else []
         batch.pad = 0
-        batch._origin = origin
+        batch._origin = block
         batch._place = place
         batches.append(batch)
-    batches[-1].pad = pad
+    batches[-1].pad = block.pad
     return batches
 
 
 def _by_batch(inputs: Sequence[Iterable[Any]]) -> list[list[Any]]:
-    if len(inputs) == 1:  # The usual case, at a third of the cost.
-        return [[array] for array in inputs[0]]
-    return list(map(list, zip(*inputs, strict=True)))
+    if inputs[1:]:
+        return list(map(list, zip(*inputs, strict=True)))
+    return [[array] for array in inputs[0]]  # The usual case, at a third of the cost.
 
 
 # --------------------------------------------------------------------------------------------------

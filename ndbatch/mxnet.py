@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,8 @@ class _MxnetAdapter(Adapter):
     def zero_copy(self, dtype: DType) -> None:
         return None
 
-    def deliver(self, block: Block) -> list[DataBatch]:
-        return list(map(self._batch, super().deliver(block)))
+    def deliver(self, inputs: Sequence[Any], block: Block) -> list[DataBatch]:
+        return list(map(self._batch, super().deliver(inputs, block)))
 
     def _batch(self, ours: DataBatch) -> Any:
         batch = mx.io.DataBatch(

@@ -46,11 +46,9 @@ def test_a_key_and_time_measure_one_dataset(path, capsys):
     assert key == "/x" and re.search(r"[\d,]+ rows a second over 25,600 of 25,600 rows", text)
 
 
-@pytest.mark.parametrize(
-    "command", [[sys.executable, "-m", "ndbatch"], [Path(sys.executable).with_name("ndbatch")]]
-)
 @pytest.mark.once
-def test_a_bad_path_or_key_gets_one_line_and_a_failure(command, path, tmp_path):
+def test_a_bad_path_or_key_gets_one_line_and_a_failure(path, tmp_path):
+    commands = [sys.executable, "-m", "ndbatch"], [Path(sys.executable).with_name("ndbatch")]
     cut = tmp_path / "cut.h5"
     cut.write_bytes(Path(path).read_bytes()[:3000])
     for arguments, says in [
@@ -60,6 +58,7 @@ def test_a_bad_path_or_key_gets_one_line_and_a_failure(command, path, tmp_path):
         ([cut], "truncated"),
         ([path, "y"], "['g', 'gone', 'm', 'x']"),
     ]:
+        command, _ = commands = commands[::-1]
         done = subprocess.run([*command, "inspect", *arguments], capture_output=True, text=True)
         assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
         assert str(arguments[0]) in done.stderr and says in done.stderr

@@ -65,6 +65,7 @@ def test_a_last_batch_of_one_keeps_its_axis(count, transformed, workers):
 
 
 @pytest.mark.parametrize("thread_pool", [False, True])
+@pytest.mark.once
 def test_fifty_thousand_samples_arrive_in_order_from_twelve_workers(thread_pool):
     from fastprogress.fastprogress import ConsoleProgressBar
     from tqdm import tqdm

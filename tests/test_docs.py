@@ -43,6 +43,7 @@ def example(name):
     )
 
 
+@pytest.mark.once
 def test_the_demo_trains_on_the_fast_path():
     output = example("digits")
     assert output.count("HDF5 fast path") == 2

@@ -97,6 +97,7 @@ def test_the_rows_of_a_writable_file_have_their_lengths_before_a_flush(tmp_path)
 ODD = [-1, 0, 1, 7, 399, 400, 401, 50_000, 2**31, 2**63, 10**30, 0.5, True, None, "a", [], {}]
 
 
+@pytest.mark.once
 def test_a_mutated_state_is_refused_or_gives_true_rows(stored):
     rng, x, loaded = seeded("states"), np.arange(50_000), 0
     dataset = stored(x, chunks=(125,), compression=1)
@@ -195,6 +196,7 @@ def calls(function):
 
 
 @pytest.mark.parametrize("kind", ["arrays", "files", "views"])
+@pytest.mark.once
 def test_the_work_for_many_inputs_grows_as_their_number(tmp_path, kind, monkeypatch):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file["all"] = np.ones((2, 400))

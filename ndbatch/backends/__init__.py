@@ -71,9 +71,13 @@ class Adapter:
     def accept_rows(self, batch_sizes: Iterable[int], highest_row: int) -> None:
         """Raise if batches of these sizes, or their row numbers, cannot be delivered."""
 
-    def deliver(self, block: Block) -> list[DataBatch]:
-        """Return the backend's batches, which then own the block's arrays."""
-        return assemble(block, np.asarray)
+    def deliver(self, inputs: Sequence[Any], block: Block) -> list[DataBatch]:
+        """Return the backend's batches, which then own each input's array in each of them."""
+        return assemble(inputs, block)
+
+    def to_backend(self, array: Array) -> Any:
+        """Return a batch's `index`, its `mask` or one of its `lengths` as the backend's array."""
+        return array
 
     def convert(self, inputs: list[Values]) -> Sequence[Any]:
         """Return the backend's arrays for one batch's, which have their rows first."""

@@ -115,14 +115,14 @@ class JaxAdapter(Adapter):
                     "batch_size a multiple of its devices, and use a tail other than 'keep'."
                 )
 
-    def deliver(self, block: Block) -> list[DataBatch]:
+    def deliver(self, inputs: Sequence[Any], block: Block) -> list[DataBatch]:
         self._check_setting()
-        arrays, schema, rows, lengths, batch_size, pad = block
+        schema, rows, lengths, batch_size, pad, _ = block
         lengths = {name: each.astype(self._index_dtype) for name, each in lengths.items()}
         rows = rows.astype(self._index_dtype)
-        batches = assemble(Block(arrays, schema, rows, lengths, batch_size, pad), self._asked_for)
+        batches = assemble(inputs, block._replace(rows=rows, lengths=lengths))
         axes = [(layout or "N").index("N") for layout in schema.layouts]
-        data, inputs = schema.data_count, len(axes)
+        data, count = schema.data_count, len(axes)
         if not self._places_index:
             for batch in batches:
                 placed = self._placed(batch.data + batch.label, axes)
@@ -133,12 +133,12 @@ class JaxAdapter(Adapter):
         for start, batch in zip(itertools.count(0, batch_size), batches):
             own = [array[start : start + batch_size] for array in by_row]
             placed = self._placed(batch.data + batch.label + own, axes)
-            batch.data, batch.label = placed[:data], placed[data:inputs]
-            batch.index, batch.mask, *rest = placed[inputs:]
+            batch.data, batch.label = placed[:data], placed[data:count]
+            batch.index, batch.mask, *rest = placed[count:]
             batch.lengths = dict(zip(lengths, rest, strict=True)) if rest else {}
         return batches
 
-    def _asked_for(self, array: Array) -> Any:
+    def to_backend(self, array: Array) -> Any:
         """Place an `index`, a `mask` or `lengths`. From now on they go along with the data."""
         self._places_index = True
         self._check_setting()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -23,6 +23,7 @@ class TorchAdapter(Adapter):
 
     def __init__(self, device: Any, pin_memory: bool) -> None:
         self._device, self._pin_memory = _usable(device), pin_memory
+        self._shares = self._device.type == "cpu" and not pin_memory
         if self._device.type != "cpu":
             # Each is copied when it is taken, and so on the stream that the loop then has.
             self.most_batches = 1
@@ -47,20 +48,18 @@ class TorchAdapter(Adapter):
         return held
 
     def zero_copy(self, dtype: DType) -> Callable[[Array], Any] | None:
-        shared = self._device.type == "cpu" and not self._pin_memory and dtype.isbuiltin == 1
-        return torch.from_numpy if shared else None
+        return torch.from_numpy if self._shares and dtype.isbuiltin == 1 else None
 
     def accept(self, forms: Sequence[Form]) -> None:
         for form in forms:
             if form.sparse:
                 self._check_sparse(form.title)
 
-    def deliver(self, block: Block) -> list[DataBatch]:
-        tensors = list(map(self._tensors, block.arrays))
-        return assemble(Block(tensors, *block[1:]), self._dense)
+    def deliver(self, inputs: Sequence[Any], block: Block) -> list[DataBatch]:
+        return assemble(list(map(self._tensors, inputs)), block)
 
     def convert(self, inputs: list[Values]) -> Sequence[Any]:
-        return [self._tensors([values])[0] for values in inputs]
+        return [tensor for values in inputs for tensor in self._tensors([values])]
 
     @cached_property
     def _through_pinned(self) -> bool:
@@ -75,19 +74,15 @@ class TorchAdapter(Adapter):
                 "Make it dense, as dense=True does, or leave it on the CPU."
             )
 
-    def _tensors(self, arrays: Any) -> list[torch.Tensor]:
-        first = arrays[0]
-        if isinstance(first, torch.Tensor):  # A dataset's own.
-            return list(map(self._moved, arrays))
-        if not isinstance(first, np.ndarray):
-            return list(map(self._sparse, arrays))
-        shared = self._device.type == "cpu" and not self.pins and first.dtype.isbuiltin == 1
-        if shared and plain(first) is first:
+    def _tensors(self, arrays: Any) -> Iterable[torch.Tensor]:
+        if not isinstance(first := arrays[0], np.ndarray):  # A tensor is a dataset's own.
+            return map(self._moved if isinstance(first, torch.Tensor) else self._sparse, arrays)
+        if self._shares and first.dtype.isbuiltin == 1 and plain(first) is first:
             # Not views of one tensor: those share a version counter, and are saved whole.
-            return list(map(torch.from_numpy, arrays))
-        return list(map(self._dense, arrays))
+            return map(torch.from_numpy, arrays)
+        return map(self.to_backend, arrays)
 
-    def _dense(self, array: Array) -> torch.Tensor:
+    def to_backend(self, array: Array) -> torch.Tensor:
         array = plain(array)
         if array.dtype.type.__module__ == "numpy":
             return self._moved(torch.from_numpy(array))
@@ -97,7 +92,9 @@ class TorchAdapter(Adapter):
 
     def _sparse(self, matrix: Matrix) -> torch.Tensor:
         self._check_sparse("An array of the batch")
-        pointers, indices, values = map(self._dense, (matrix.indptr, matrix.indices, matrix.data))
+        pointers, indices, values = map(
+            self.to_backend, (matrix.indptr, matrix.indices, matrix.data)
+        )
         # The invariants were checked, or established, when the rows were read.
         return torch.sparse_csr_tensor(
             pointers, indices, values, matrix.shape, device=values.device, check_invariants=False

@@ -180,7 +180,7 @@ class Epoch:
                 f"Use fewer parts{', a larger batch_size' * (left > plan.parts)} or another tail."
             )
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         """The plan that it belongs to."""
         return self.order.plan

@@ -76,7 +76,10 @@ class Preparer:
             try:
                 gathered = pool.result(call)
                 while gathered:
-                    yield deliver(*gathered.popleft())
+                    batches = deliver(*gathered.popleft())
+                    while gathered and len(batches) < self._pipeline.most_batches:
+                        batches += deliver(*gathered.popleft())
+                    yield batches
             except Exception as error:
                 raise Fault(block.stop - 1, error) from None
 

@@ -227,7 +227,11 @@ class Pipeline:
         # With a transform, the backend's dtypes are applied to its output instead.
         dtypes = [adapter.dtype(f.title, f.dtype) if transform is None else f.dtype for f in fields]
         self._steps = [
-            (field.densified, Cut(plan.batch_size, field.axis, _conversion(field, dtype)))
+            (
+                field.densified,
+                Cut(plan.batch_size, field.axis, _conversion(field, dtype)),
+                field.width,
+            )
             for field, dtype in zip(fields, dtypes, strict=True)
         ]
         adapter.accept_rows(plan.epoch(0).batch_sizes, plan.selection.extent()[-1])
@@ -270,9 +274,10 @@ class Pipeline:
     ) -> Gathered:
         """Turn each field's column into its run of batches."""
         arrays = []
-        for field, column, (densify, how) in zip(self.fields, columns, self._steps, strict=True):
-            if field.width is not None:
-                how = Cut(*how[:3], [field.width] if widest else epoch.widths(block))
+        for place, (densify, how, width) in enumerate(self._steps):
+            if width is not None:
+                how = Cut(*how[:3], [width] if widest else epoch.widths(block))
+            column = columns[place]
             arrays.append((column.densified(recycler) if densify else column).cut(how))
         return arrays, rows, epoch, block
 
@@ -313,8 +318,8 @@ class Pipeline:
         blanks, count, convert = [], 0, self._adapter.convert
         if usual and self._zero_copy and len(rows) >= size:
             whole, count = block[: len(rows) // size], usual[1].data_count
-            empty = Block([whole], usual[1], rows, {}, size, epoch.pad_of(whole))
-            blanks = assemble(empty, self._zero_copy)[::-1]
+            shared = Block(usual[1], rows, {}, size, epoch.pad_of(whole), self._zero_copy)
+            blanks = assemble([whole], shared)[::-1]
         for number, output in enumerate(outputs, block.start):
             batch = blanks.pop() if blanks else None
             if batch and type(output) is list:
@@ -339,12 +344,13 @@ class Pipeline:
             if len(rows) == self._plan.batch_size:
                 usual = self._as_usual(arrays)
                 self.usual = (usual, schema) if usual else None
-        lengths = (
-            {n: spec.lengths(rows) for n, spec in self._ragged.items()} if self._ragged else {}
-        )
-        size, pad = self._plan.batch_size, epoch.pad_of(block)
-        batches = self._adapter.deliver(Block(runs, schema, rows, lengths, size, pad))
-        if self._adapter.global_arrays and block.stop == epoch.batches:
+        adapter, lengths, last = self._adapter, {}, block.stop == epoch.batches
+        for name in self._ragged:
+            lengths[name] = self._ragged[name].lengths(rows)
+        pad = epoch.pad_of(block) if last else 0
+        shared = Block(schema, rows, lengths, self._plan.batch_size, pad, adapter.to_backend)
+        batches = adapter.deliver(runs, shared)
+        if last and adapter.global_arrays:
             batches[-1].pad = epoch.line_filler
         if lengths and (widths := epoch.widths(block)):
             for batch, width in zip(batches, widths, strict=True):

@@ -162,7 +162,7 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
     _check_fits(plan, batch_bytes := plan.batch_rows * row_bytes)
     # The larger a block, the thinner Python's overhead is spread; but its batches pin it.
     block_bytes = min(pipeline.block_bytes, buffer_bytes)
-    block_batches = max(1, min(pipeline.most_batches, block_bytes // batch_bytes))
+    block_batches = min(pipeline.most_batches, 1 + block_bytes // batch_bytes)
 
     dear = any(source.groups for source in sources)
     shared = block_batches * batch_bytes >= _SHARED_BLOCK_BYTES

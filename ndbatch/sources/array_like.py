@@ -39,6 +39,7 @@ from ndbatch.foreign import is_from, package_of
 from ndbatch.lazy import cached_property
 from ndbatch.sources.behind import files_behind
 from ndbatch.sources.matrix import check_form, check_indices
+from ndbatch.sources.memory import Computed
 from ndbatch.sources.outline import batch_axis
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
 from ndbatch.sources.zarr_files import Folder, anchored, is_zarr_array, open_chunks
@@ -123,7 +124,7 @@ def open_array_like(title: str, array: Any, layout: str) -> Source:
     if source is None and reader.follow_first_row():
         source = _best_source(reader)
     reader.settled = True
-    return source or _RowByRow(reader)
+    return source or _row_by_row(reader)
 
 
 def _is_damage(error: Exception) -> bool:
@@ -403,20 +404,18 @@ def is_loaded(array: Any) -> bool:
     return isinstance(getattr(array, "variable", array)._data, np.ndarray)
 
 
-class _RowByRow(Source):
-    """An array-like that takes one row at a time, so gathering many batches gains nothing."""
+def _row_by_row(reader: _Reader) -> Source:
+    """Return an array-like that takes one row at a time, so that blocks would gain nothing."""
 
-    def __init__(self, reader: _Reader) -> None:
-        hints = Hints("indexing, a row at a time", foreign=True, thread_bound=True, most_batches=1)
-        super().__init__(reader.spec, hints, reads=reader.watched)
-        self._reader = reader
-
-    def take(self, rows: Rows) -> Dense:
-        taken = np.empty((len(rows), *self.spec.shape[1:]), self.spec.dtype)
+    def make(rows: Rows) -> Array:
+        taken = np.empty((len(rows), *reader.spec.shape[1:]), reader.spec.dtype)
         for place, row in enumerate(rows.tolist()):
-            taken[place, ...] = self._reader.get(row, self.spec.shape[1:])
+            taken[place, ...] = reader.get(row, reader.spec.shape[1:])
         count_read(taken.nbytes)
-        return Dense(taken)
+        return taken
+
+    hints = Hints("indexing, a row at a time", foreign=True, thread_bound=True, most_batches=1)
+    return Computed(reader.spec, make, hints, reader.watched)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -120,7 +120,8 @@ class ChunkTable(ABC):
         chunks: list[Any] = []
         for file, offsets, sizes in self.locate(numbers):
             edges = [0, *itertools.accumulate(sizes)]
-            room = np.empty(edges[-1], np.uint8).data
+            lead = codecs.HEADER_ROOM * len(sizes)
+            room = np.empty(lead + edges[-1], np.uint8).data[lead:]
             try:
                 room = room[: file.read_into(offsets, sizes, room)]
             except FileNotFoundError:

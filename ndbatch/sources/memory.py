@@ -13,9 +13,7 @@ import scipy.sparse
 
 from ndbatch.arrays import (
     Array,
-    DType,
     Rows,
-    at,
     is_number,
     native,
     numpy_dtype,
@@ -51,13 +49,35 @@ class ColumnSource(Source):
         return sum(request_from_map(*runs) for runs in self.column.places(starts, stops))
 
 
+IN_MEMORY = Hints("in memory", in_memory=True)
+
+
+class Computed(Source):
+    """Dense rows that `make` returns for their numbers, each as cheap to reach as any other."""
+
+    def __init__(
+        self,
+        spec: DenseSpec,
+        make: Callable[[Rows], Array],
+        hints: Hints = IN_MEMORY,
+        reads: Sequence[Source | File] = (),
+    ) -> None:
+        super().__init__(spec, hints, reads=reads)
+        self._make = make
+
+    def take(self, rows: Rows) -> Dense:
+        return Dense(self._make(rows).astype(self.spec.dtype, copy=False))
+
+
 class ArraySource(Strided):
     """A numpy array or memory map, of any strides or byte order. It is never copied whole."""
 
-    def __init__(self, array: Array, axis: int = 0, missing: Array | None = None) -> None:
+    def __init__(
+        self, array: Array, axis: int = 0, missing: Array | None = None, hints: Hints | None = None
+    ) -> None:
         paged = map_of(array) is not None
         route = "memory map" if paged else "in memory"
-        hints = Hints(route, in_memory=not isinstance(array, np.memmap), paged=paged)
+        hints = hints or Hints(route, in_memory=not isinstance(array, np.memmap), paged=paged)
         self._array = array = np.moveaxis(np.asarray(array), axis, 0)
         missing = np.moveaxis(missing, axis, 0) if missing is not None and missing.any() else None
         super().__init__(DenseSpec(array.shape, array.dtype, missing=missing), hints, reads=())
@@ -131,7 +151,8 @@ _MOST_PADDING = 16
 def open_list(title: str, values: Sequence[Any], layout: str) -> Source:
     """Return the source for a list of numbers or of strings, with every value as it was."""
     if isinstance(values, range) and values and max(map(abs, (values[0], values[-1]))) < 2**62:
-        return _Range(values)
+        spec = DenseSpec((len(values),), np.dtype(np.int64))
+        return Computed(spec, lambda rows: rows * values.step + values.start)
     kinds = set(map(type, values))
     for text, code, nul in ((str, "U", "\0"), (bytes, "S", b"\0")):
         if kinds and all(issubclass(kind, text) for kind in kinds):
@@ -161,31 +182,10 @@ def _texts(values: Sequence[Any], code: str, nul: Any) -> Source:
     if any(value.endswith(nul) for value in values):  # numpy's strings drop trailing NULs.
         return ArraySource(objects)
     if width > sum(map(len, values)) / len(values) + _MOST_PADDING:
-        return _Texts(objects, np.dtype(f"{code}{width}"))
+        return Computed(DenseSpec(objects.shape, np.dtype(f"{code}{width}")), objects.take)
     array = np.asarray(values)
     # numpy spells some subclasses otherwise, such as an enum's members.
     return ArraySource(array if array.tolist() == list(values) else objects)
-
-
-class _Texts(Source):
-    def __init__(self, objects: Array, dtype: DType) -> None:
-        super().__init__(
-            DenseSpec(objects.shape, dtype), Hints("in memory", in_memory=True), reads=()
-        )
-        self._objects = objects
-
-    def take(self, rows: Rows) -> Dense:
-        return Dense(self._objects.take(rows).astype(self.spec.dtype))
-
-
-class _Range(Source):
-    def __init__(self, values: range) -> None:
-        spec = DenseSpec((len(values),), np.dtype(np.int64))
-        super().__init__(spec, Hints("in memory", in_memory=True), reads=())
-        self._values = values
-
-    def take(self, rows: Rows) -> Dense:
-        return Dense(at(self._values, rows).astype(np.int64))
 
 
 # --------------------------------------------------------------------------------------------------

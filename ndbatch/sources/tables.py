@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,13 @@ from ndbatch.columns import Column, Dense, DenseSpec, dense_array
 from ndbatch.foreign import is_from
 from ndbatch.sources.join import join
 from ndbatch.sources.meaning import Categories, Columns, Meaning
-from ndbatch.sources.memory import ArraySource, CategoricalSource, ragged_source
+from ndbatch.sources.memory import (
+    IN_MEMORY,
+    ArraySource,
+    CategoricalSource,
+    Computed,
+    ragged_source,
+)
 from ndbatch.sources.outline import batch_axis, require_rows_first
 from ndbatch.sources.protocol import Hints, Source, Strided
 from ndbatch.sources.watched import files_mapped_at, files_mapped_by, watched
@@ -199,7 +206,7 @@ def _open_chunk(chunk: Any, title: str) -> Source:
     if not shape and all(types.is_fixed_size_list(each.type) for each in lists):
         shape = [each.type.list_size for each in lists]
     if not (_is_arrow_number(values.type) and (shape or len(lists) == 1)):
-        return _Objects(chunk, missing)
+        return _as_objects(chunk, missing)
     if any(each.null_count for each in (lists if types.is_floating(values.type) else levels)):
         raise ValueError(
             f"{title} has a list that is missing, or a missing value in one. Drop those rows, or "
@@ -228,18 +235,15 @@ def _to_numpy(chunk: Any) -> Array:
     return np.asarray(chunk.to_numpy(zero_copy_only=False))
 
 
-class _Objects(Source):
-    """Text, and whatever else is not numbers, as Python objects that are made as they are read."""
+def _as_objects(chunk: Any, missing: Array | None) -> Source:
+    """Return text, or whatever else is not numbers, as objects that are made as they are read."""
 
-    def __init__(self, chunk: Any, missing: Array | None) -> None:
-        spec = DenseSpec((len(chunk),), np.dtype(object), missing=missing)
-        # The size of such a row is not known, so few are gathered at once.
-        super().__init__(spec, Hints("in memory", in_memory=True, most_batches=4), reads=())
-        self._chunk = chunk
+    def make(rows: Rows) -> Array:
+        return np.fromiter((chunk[row].as_py() for row in rows.tolist()), object, len(rows))
 
-    def take(self, rows: Rows) -> Dense:
-        values = (self._chunk[row].as_py() for row in rows.tolist())
-        return Dense(np.fromiter(values, object, len(rows)))
+    # The size of such a row is not known, so few are gathered at once.
+    hints = replace(IN_MEMORY, most_batches=4)
+    return Computed(DenseSpec((len(chunk),), np.dtype(object), missing), make, hints)
 
 
 # --------------------------------------------------------------------------------------------------
@@ -383,7 +387,7 @@ def _open_pandas_column(column: Any, title: str) -> Source:
         if nests_gaps_in_integers(stored):  # numpy would make floats of the others.
             return _Column(column, np.fromiter(array, object, len(array)))
     if column.dtype.name.startswith("Sparse"):
-        return _Sparse(getattr(column, "array", column))
+        return _spelled_out(getattr(column, "array", column))
     dtype = getattr(column.dtype, "numpy_dtype", None)
     if dtype is None or dtype.kind not in "biuf":
         return _Column(column, np.asarray(column))
@@ -404,23 +408,18 @@ class _Column(ArraySource):
         return np.asarray(self._column.array.take(rows).to_numpy(object))
 
 
-class _Sparse(Source):
-    """A sparse array, whose rows are spelled out as they are read."""
+def _spelled_out(array: Any) -> Source:
+    """Return a sparse array, whose rows are spelled out as they are read."""
+    places = array.sp_index.to_int_index().indices
+    # The stored values and then the fill value, in the dtype that pandas gives the whole.
+    gap = np.setdiff1d(np.arange(min(len(places) + 1, len(array))), places)[:1]
+    values = np.asarray(array.take(np.append(places, gap)))
 
-    def __init__(self, array: Any) -> None:
-        self._places = array.sp_index.to_int_index().indices
-        # The stored values and then the fill value, in the dtype that pandas gives the whole.
-        gap = np.setdiff1d(np.arange(min(len(self._places) + 1, len(array))), self._places)[:1]
-        self._values = np.asarray(array.take(np.append(self._places, gap)))
-        dtype = self._values.dtype
-        super().__init__(
-            DenseSpec(array.shape, dtype), Hints("in memory", in_memory=True), reads=()
-        )
+    def make(rows: Rows) -> Array:
+        found = places.searchsorted(rows)
+        return values.take(np.where(places.searchsorted(rows, "right") > found, found, -1))
 
-    def take(self, rows: Rows) -> Dense:
-        found = self._places.searchsorted(rows)
-        stored = self._places.searchsorted(rows, "right") > found
-        return Dense(self._values.take(np.where(stored, found, -1)))
+    return Computed(DenseSpec(array.shape, values.dtype), make)
 
 
 # --------------------------------------------------------------------------------------------------

@@ -17,6 +17,9 @@ import numpy as np
 
 from ndbatch.arrays import Array, pointers_for
 
+#: A reader leaves this much before the chunks that it lays end to end, for each of them. Then they
+#: can be given one header without a copy.
+HEADER_ROOM = 2**6
 _MODULUS = 2**16 - 1
 _WORDS_IN_LINE = 2**10
 # A blosc frame opens with 16 bytes: 4 of format, then its plain, block and stored sizes.
@@ -102,7 +105,7 @@ def blosc_as_one_frame(chunks: list[Any], out: Array) -> bool:
     # The table says where each block starts. A block is a few streams, each after its length.
     table = _BLOSC_HEADER + 4 * (plain // block)
     lead = _BLOSC_HEADER + (table - _BLOSC_HEADER) * len(chunks)
-    stored, starts = bytearray().join([bytes(lead), *chunks]), pointers_for(sizes)[:-1, None] + lead
+    stored, starts = _after_room(lead, chunks), pointers_for(sizes)[:-1, None] + lead
     numbers = np.ndarray((len(stored) - 3,), "<u4", stored, strides=(1,))
     headers = numbers[starts + np.arange(0, _BLOSC_HEADER, 4)]
     lengths = headers[:, 3:]
@@ -117,12 +120,20 @@ def blosc_as_one_frame(chunks: list[Any], out: Array) -> bool:
         ends = ends + 4 + numbers[np.minimum(ends, len(numbers) - 1)]
     if offsets.min() < table or (ends > starts + lengths).any():
         return False  # A block would reach into another chunk.
-    stored[:lead] = np.append([form, out.size, block, len(stored)], places).astype("<u4").tobytes()
+    stored[:lead] = np.append([form, out.size, block, len(stored)], places).astype("<u4").view("u1")
     try:
         decode = importlib.import_module("imagecodecs").blosc_decode
         return len(decode(stored, out=out.reshape(-1), numthreads=1)) == out.size
     except RuntimeError:
         return False
+
+
+def _after_room(lead: int, chunks: list[Any]) -> Array:
+    """Return the chunks end to end, after `lead` bytes that may be written."""
+    memory, size = getattr(chunks[0], "obj", None), sum(map(len, chunks))
+    if isinstance(memory, np.ndarray) and lead <= len(memory) - size == HEADER_ROOM * len(chunks):
+        return memory[-size - lead :]
+    return np.frombuffer(bytearray().join([bytes(lead), *chunks]), np.uint8)
 
 
 def verified(data: Any) -> Any:

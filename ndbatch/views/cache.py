@@ -18,17 +18,18 @@ from typing import IO, Any
 import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, holds_numbers, index_dtype, pointers_for
-from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RaggedRows, dense_array
+from ndbatch.columns import Column, Csr, CsrSpec, RaggedRows, dense_array
 from ndbatch.reading.reader import scan_view
 from ndbatch.reading.store import sampled_share
 from ndbatch.sources import Source, SourceView
 from ndbatch.sources.hdf5.handle import absolute
 from ndbatch.sources.matrix import check_indices, check_pointers
 from ndbatch.sources.meaning import Meaning
-from ndbatch.sources.memory import ColumnSource, ragged_source
+from ndbatch.sources.memory import ArraySource, ColumnSource, ragged_source
 from ndbatch.sources.outline import Origin, Outline
-from ndbatch.sources.protocol import Hints, Reshape, Strided
-from ndbatch.storage.bytes import map_bytes, request_from_map, stamp
+from ndbatch.sources.protocol import Hints
+from ndbatch.sources.watched import watched
+from ndbatch.storage.bytes import map_bytes, stamp
 from ndbatch.text import progress_bar
 from ndbatch.views.open import open_recipes
 from ndbatch.views.recipe import Recipe, Stored, Wanted, narrowed
@@ -214,7 +215,8 @@ class CopyFolder:
         if not (self.is_whole() and all(file.is_current() for file in files)):
             raise gone
         if outline.kind == "dense":
-            return MappedArray(files[0], DenseSpec(outline.shape, outline.dtype))
+            array = files[0].array(outline.dtype).reshape(outline.shape)
+            return watched(ArraySource(array, hints=_HINTS), files)
         lengths = files.pop().array(np.dtype(np.int64))
         if outline.kind == "ragged":
             return mapped_ragged(files[0], lengths, outline)
@@ -319,27 +321,6 @@ class MappedFile:
 
     def close(self) -> None:
         """Its map ends with the last array that uses it."""
-
-
-class MappedArray(Strided):
-    """Dense rows."""
-
-    def __init__(self, file: MappedFile, spec: DenseSpec) -> None:
-        super().__init__(spec, _HINTS, reads=[file])
-        self._array = file.array(spec.dtype).reshape(spec.shape)
-
-    def array(self) -> Array:
-        self.check()
-        return self._array
-
-    def take(self, rows: Rows) -> Dense:
-        return Dense(self.array().take(rows, 0))
-
-    def request(self, starts: Rows, stops: Rows) -> int:
-        return request_from_map(self._array, starts, stops)
-
-    def request_reshaped(self, reshape: Reshape, starts: Rows, stops: Rows) -> int:
-        return request_from_map(reshape(self._array), starts, stops)
 
 
 def mapped_ragged(file: MappedFile, lengths: Rows, outline: Outline) -> Source:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.arrays import Array, Rows, at, spelled_out
-from ndbatch.columns import Dense, DenseSpec
+from ndbatch.arrays import Array, at, spelled_out
+from ndbatch.columns import DenseSpec
 from ndbatch.machine import require_memory
 from ndbatch.sources import Hints, Source
+from ndbatch.sources.memory import Computed
 from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.conversions import held
 from ndbatch.views.derived import Derived
@@ -178,18 +179,9 @@ class _Mask(Stored):
         super().__init__(f"{recipe.name}.mask", Outline("dense", shape, np.dtype(bool)))
 
     def open(self, title: str, wanted: Wanted) -> Source:
-        return narrowed(title, _MaskSource(self._windows, self.outline), wanted)
+        spec, hints = DenseSpec(self.outline.shape, np.dtype(bool)), Hints("worked out", True)
+        return narrowed(title, Computed(spec, self._windows.real, hints), wanted)
 
     def origin(self) -> Origin:
         name, files = self._origin[0].origin()
         return Origin([name, self._origin[1].hex(), "mask"], files)
-
-
-class _MaskSource(Source):
-    def __init__(self, windows: Windows, outline: Outline) -> None:
-        spec, hints = DenseSpec(outline.shape, outline.dtype), Hints("worked out", in_memory=True)
-        super().__init__(spec, hints, reads=())
-        self._windows = windows
-
-    def take(self, rows: Rows) -> Dense:
-        return Dense(self._windows.real(rows))

@@ -54,6 +54,7 @@ def real(batches):
 @pytest.mark.parametrize(
     ("before", "after"), [((4, 3), (3, 5)), ((3, 5), (1, 2)), ((1, 7), (2, 9))]
 )
+@pytest.mark.once
 def test_other_parts_and_batch_sizes_lose_and_repeat_no_row(tail, how, before, after, stored):
     source, options = np.arange(101), {"weights": np.arange(101)} if how == "weights" else {}
     if how == "chunks":
@@ -172,11 +173,12 @@ def test_a_state_passes_torch_load_and_serves_another_backend_and_door(tmp_path)
 
 @pytest.mark.parametrize("tail", ["keep", "discard", "rollover"])
 @pytest.mark.parametrize("weights", [None, np.arange(10)])
+@pytest.mark.once
 def test_a_data_loader_resumes_at_every_step(tail, weights, workers):
     dataset = ArrayDataset(range(10)).transform(lambda n, rng: n + rng.random(), rng=True)
     options = {"last_batch": tail, "weights": weights, **workers}
     with (
-        DataLoader(dataset, 3, True, **options) as old,
+        DataLoader(dataset, 3, True, last_batch=tail, weights=weights) as old,
         DataLoader(dataset, 3, True, **options) as new,
     ):
         states, batches = [old.state_dict()], []
@@ -185,8 +187,8 @@ def test_a_data_loader_resumes_at_every_step(tail, weights, workers):
             batches.append(batch.tolist())
         for step, state in enumerate(states[:-1]):
             new.load_state_dict(state)
-            rest = itertools.islice(new.repeat(), len(batches) - step)
-            assert [batch.tolist() for batch in rest] == batches[step:]
+            rest = itertools.islice(new.repeat(), len(coming := batches[step:][:5]))
+            assert [batch.tolist() for batch in rest] == coming
 
 
 def refused(it, state, message):

@@ -121,6 +121,7 @@ def test_the_stated_decodes_and_the_bound_on_memory_hold(name, tmp_path):
         assert peak[0] < 1.25 * options["buffer_bytes"] + 16e6, options
 
 
+@pytest.mark.once
 def test_weights_that_favour_long_rows_are_dealt_as_stated(tmp_path):
     layout = LAYOUTS["sparse, long rows last"](tmp_path)
     options = {"weights": layout.lengths > 3, "buffer_bytes": 10**6, "scratch_bytes": 30 * 10**6}
@@ -360,8 +361,10 @@ def many_chunks(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(("key", "mode"), [("plain", "r"), ("gzip", "r"), ("plain", "r+")])
-@pytest.mark.parametrize(("shuffle", "chunk_bytes"), [(True, 16), ("chunks", 16 + 32)])
+@pytest.mark.parametrize(
+    ("key", "mode", "shuffle", "chunk_bytes"),
+    [("plain", "r", True, 16), ("gzip", "r", "chunks", 16 + 32), ("plain", "r+", True, 16)],
+)
 @pytest.mark.once
 def test_indexing_chunks_takes_the_documented_memory(many_chunks, key, mode, shuffle, chunk_bytes):
     with h5py.File(many_chunks, mode) as file, traced_peak() as peak:

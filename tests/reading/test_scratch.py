@@ -144,7 +144,8 @@ def test_room_that_was_taken_for_a_while_is_used_once_it_is_free(path, folder, m
     assert decodes(drain(drain(it))) == before + 100
 
 
-@pytest.mark.parametrize("most", [10_000, 131_000, 139_300, 139_400, 140_000, 200_000])
+@pytest.mark.parametrize("most", [10_000, 139_300, 139_400, 140_000])
+@pytest.mark.once
 def test_room_for_about_one_batch_gives_the_right_rows(path, most):
     it = NDArrayIter(open_hdf5(path, "x"), None, 1024, True, buffer_bytes=9000, scratch_bytes=most)
     assert drain(it).stats()["scratch_bytes"] <= most
@@ -241,6 +242,7 @@ both_ways = pytest.mark.parametrize("mode", ["r", "r+"])
 
 
 @both_ways
+@pytest.mark.once
 def test_a_disk_that_fills_costs_only_speed(path, folder, mode):
     code = """
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)

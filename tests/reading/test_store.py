@@ -93,6 +93,7 @@ def orders(rng):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.once
 def test_the_batches_are_numpys_under_every_way_and_from_every_step(
     kind, way, stored, tmp_path, page_cache
 ):

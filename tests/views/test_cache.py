@@ -259,6 +259,7 @@ BUILD = """
 
 
 @pytest.mark.parametrize("key", ["x", "m"])
+@pytest.mark.once
 def test_a_build_can_be_killed_at_any_call_of_the_file_system(source, folder, key):
     open_hdf5(source, key).cache(folder)
     count, calls = len(files(folder)), 1

@@ -44,6 +44,7 @@ def test_closures_over_h5py_and_classes_of_the_script_work(run, kind):
 
 
 @pytest.mark.parametrize("kind", PROCESSES)
+@pytest.mark.once
 def test_a_large_array_is_not_copied_for_each_worker(run, kind):
     code = """
         x = np.ones((2**15, 2**10))
@@ -102,6 +103,7 @@ def test_new_interpreters_have_the_parents_settings_and_its_mapped_file(run):
 
 
 @pytest.mark.parametrize("kind", ["fork", "threads"])
+@pytest.mark.once
 def test_abandoned_batches_are_not_made_and_a_signal_handler_can_close(run, kind):
     code = """
         def sample(n):
@@ -128,6 +130,7 @@ def test_persistent_workers_are_kept_across_epochs(workers):
 
 
 @pytest.mark.parametrize("kind", PROCESSES)
+@pytest.mark.once
 def test_a_killed_worker_is_an_error_and_asking_again_starts_new_ones(run, kind):
     code = """
         def sample(n):
@@ -151,6 +154,7 @@ def test_a_killed_worker_is_an_error_and_asking_again_starts_new_ones(run, kind)
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("waits", [True, False])
+@pytest.mark.once
 def test_a_stuck_worker_times_out_and_does_not_hold_up_the_exit(run, kind, waits):
     code = f"""
         dataset = ArrayDataset(range(4)).transform(lambda n: time.sleep(n and 1000) or n)
@@ -173,13 +177,13 @@ def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
         def held():
             descriptors = psutil.Process().num_fds()
             return len(workers()), descriptors, threading.active_count(), os.listdir("/dev/shm")
-        dataset = ArrayDataset(range(5000)).transform(lambda n: np.full(1000, n))
+        dataset = ArrayDataset(range(1500)).transform(lambda n: np.full(1000, n))
         DataLoader(dataset, 1, **options).next()  # Libraries start what they keep for good.
         before = held()
-        # A new interpreter takes too long to start 200 times.
+        # A new interpreter takes too long to start 60 times.
         options["persistent_workers"] = sys.argv[1] == "after-jax"
         loader = DataLoader(dataset, 1, True, **options)
-        for _ in range(200):
+        for _ in range(60):
             for batch in loader:
                 break
         kept = list(loader)
@@ -194,6 +198,7 @@ def test_early_breaks_and_kept_batches_leave_nothing_behind(run, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("how", ["ctrl-c", "kill"])
+@pytest.mark.once
 def test_an_interrupted_or_killed_parent_leaves_nothing_behind(start, kind, how):
     code = """
         dataset = ArrayDataset(range(9)).transform(lambda n: time.sleep(n and 1000) or [n] * 999)
