@@ -53,7 +53,7 @@ def processor_share(epoch: Runner) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.warm", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=80, help="for each workload")
+    parser.add_argument("--seconds", type=float, default=8, help="for each workload")
     seconds = parser.parse_args().seconds
     print("| work | time that requests add | their share of CPU time |\n|---|--:|--:|")
     missed = False

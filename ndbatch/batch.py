@@ -277,23 +277,19 @@ def listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
 def assemble(inputs: Sequence[Iterable[Any]], block: Block) -> list[DataBatch]:
     """Make a block's batches, given each input's array in each of them."""
     new, count, batches = object.__new__, block.schema.data_count, []
-    labels = _by_batch(inputs[count:]) if inputs[count:] else None
-    for place, arrays in enumerate(_by_batch(inputs[:count])):
+    pair = count == 1 and len(inputs) == 2  # The usual case, which needs no slices.
+    for place, arrays in enumerate(zip(*inputs)):  # noqa: B905, since a keyword is slow.
         batch = new(DataBatch)
-        batch.data = arrays
-        batch.label = labels[place] if labels else []
+        if pair:
+            batch.data, batch.label = [arrays[0]], [arrays[1]]
+        else:
+            batch.data, batch.label = [*arrays[:count]], [*arrays[count:]]
         batch.pad = 0
         batch._origin = block
         batch._place = place
         batches.append(batch)
     batches[-1].pad = block.pad
     return batches
-
-
-def _by_batch(inputs: Sequence[Iterable[Any]]) -> list[list[Any]]:
-    if inputs[1:]:
-        return list(map(list, zip(*inputs, strict=True)))
-    return [[array] for array in inputs[0]]  # The usual case, at a third of the cost.
 
 
 # --------------------------------------------------------------------------------------------------

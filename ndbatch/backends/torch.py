@@ -56,7 +56,7 @@ class TorchAdapter(Adapter):
                 self._check_sparse(form.title)
 
     def deliver(self, inputs: Sequence[Any], block: Block) -> list[DataBatch]:
-        return assemble(list(map(self._tensors, inputs)), block)
+        return assemble([*map(self._tensors, inputs)], block)
 
     def convert(self, inputs: list[Values]) -> Sequence[Any]:
         return [tensor for values in inputs for tensor in self._tensors([values])]

@@ -337,7 +337,7 @@ def test_a_source_that_changes_is_not_served_stale(stored, tmp_path, kind, windo
         writer = pytest.importorskip("zarr").open_array(tmp_path / "z", mode="r+")
         source = source if "read-only" in kind else writer
     elif kind == "in memory":
-        zarr = pytest.importorskip("zarr")
+        zarr = pytest.importorskip("zarr", "3")
         writer = zarr.create_array(store := zarr.storage.MemoryStore(), data=X, chunks=(200, 6, 8))
         source = zarr.open_array(store, mode="r")
     elif kind == "writable":
