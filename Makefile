@@ -86,7 +86,7 @@ $(DEMO)/ready: setup.cfg Makefile
 
 $(NEWEST)/ready: setup.cfg Makefile
 	$(PYTHON) $(VENV)
-	$(INSTALL) torch==2.13.0 -e '.[jax,test,loops,inputs,lint]'
+	$(INSTALL) torch==2.13.0 -e '.[jax,remote,test,loops,inputs,lint]'
 	touch $@
 
 $(NEWEST)/bench: $(NEWEST)/ready
@@ -107,7 +107,7 @@ $(OLDEST)/ready: setup.cfg Makefile
 	@test -n "$(OLDEST_PYTHON)" || { \
 		echo "The oldest versions need Python 3.10 or 3.11. Name one with OLDEST_PYTHON=..."; exit 1; }
 	$(OLDEST_PYTHON) $(VENV)
-	$(INSTALL) numpy==1.23.5 'scipy<1.12' 'h5py<3.12' -e '.[test]'
+	$(INSTALL) numpy==1.23.5 'scipy<1.12' 'h5py<3.12' -e '.[remote,test]'
 	$(INSTALL) numpy==1.23.5 mxnet==1.9.1 \
 		|| echo "MXNet has no build for this machine, so its tests will skip."
 	touch $@

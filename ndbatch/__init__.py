@@ -8,7 +8,7 @@ from ndbatch.mx_io import DataIter, PrefetchingIter, ResizeIter
 from ndbatch.samples.datasets import ArrayDataset, Dataset
 from ndbatch.samples.loader import DataLoader
 from ndbatch.sources import Ragged
-from ndbatch.views import View, concat, open_hdf5, view
+from ndbatch.views import View, concat, open_array, open_hdf5, view
 
 __all__ = [
     "ArrayDataset",
@@ -26,6 +26,7 @@ __all__ = [
     "batchify",
     "collate",
     "concat",
+    "open_array",
     "open_hdf5",
     "view",
 ]

@@ -14,12 +14,14 @@ from ndbatch.backends import Adapter
 from ndbatch.columns import CsrSpec, DenseSpec
 from ndbatch.reading.fields import Field, with_dtypes
 from ndbatch.sources import SourceView, batch_axis, hdf5, is_scalar, meaning_of, open_source
+from ndbatch.sources.formats import in_bucket
 from ndbatch.sources.outline import require_rows_first
 from ndbatch.sources.zarr_files import anchored
-from ndbatch.views.lazy_array import View, as_recipe
+from ndbatch.views.files import InFiles
+from ndbatch.views.lazy_array import View, as_recipe, view_of
 from ndbatch.views.open import gaps_of, has_gaps, open_recipes, require_fixed_codes
 from ndbatch.views.recipe import Recipe
-from ndbatch.views.stored import InFiles, opened
+from ndbatch.views.stored import opened
 
 # --------------------------------------------------------------------------------------------------
 # Opening an iterator's inputs, whether they are views or not.
@@ -31,6 +33,7 @@ def open_inputs(titled: Sequence[tuple[str, Any]], layout: str) -> list[SourceVi
     by_object: dict[int, SourceView] = {}
     recipes: dict[int, tuple[str, Recipe]] = {}
     for place, (title, value) in enumerate(titled):
+        value = view_of(*found) if (found := in_bucket(value)) else value
         if isinstance(value, View) or hdf5.cast_in(value):
             recipes[place] = title, _under_layout(title, as_recipe(value), layout)
             continue

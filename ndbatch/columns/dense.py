@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -115,6 +114,10 @@ def object_bytes(take: Callable[[Rows], Column], rows: RowList) -> int:
     """Estimate the memory of the Python objects in one of `rows`, from a few spread over them."""
     sample, total = rows[:: max(1, -(-len(rows) // _SAMPLED_ROWS))], 0
     for row in sample:
-        with suppress(Exception):  # The batch that needs the row will report it.
+        try:
             total += sum(map(sys.getsizeof, dense_array(take(np.array([row]))).flat))
+        except ConnectionError:  # Each of the others would take as long to fail.
+            break
+        except Exception:  # The batch that needs the row will report it.
+            continue
     return total // max(1, len(sample))

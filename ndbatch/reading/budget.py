@@ -52,6 +52,10 @@ _SPAN_ROWS = 2**16
 _PLANNED_BYTES = 64
 # The threads drain at the end of a span, so it holds at least this many blocks for each.
 _BLOCKS_A_THREAD = 32
+# A thread that reads from a server mostly waits, so there are this many whatever the cores.
+_REMOTE_THREADS = 24
+# A part that uses a group this often on average needs nearly every one.
+_CERTAIN_USES = 3
 # Larger jobs spend less of their time on calls and under the GIL, and take working memory in step.
 _MOST_JOB_GROWTH = 4
 # A step that writes to scratch holds its rows as they are read, and as they are written.
@@ -150,7 +154,7 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
     for field in fields:
         row_maps.setdefault(field.view.source, {})[field.view.row_map] = None
     sources = list(row_maps)
-    threads = _threads(sources, limits)
+    threads = _threads(sources, limits, _work_room(buffer_bytes))
     needs = [
         _measured(RowsNeeded(source, tuple(own)), plan, threads, buffer_bytes)
         for source, own in row_maps.items()
@@ -213,6 +217,12 @@ def _with_stores(
     in_scratch = bool(dealt) or Way.KEEP_IN_SCRATCH in choice.ways
     memory = choice.memory // 2 if held and in_scratch else choice.memory
 
+    # Where every row is kept the rest of the buffer is idle, and half of it hides a server's delay.
+    fetching = any(source.hints.remote for source in dear) and not (held or dealt)
+    if fetching:
+        work_room = _work_room(buffer_bytes) + (memory := memory // 2)
+        threads = _threads([each.source for each in budget.inputs], limits, work_room)
+
     row_bytes = sum(each.row_bytes for each in held)
     if held and 2 * plan.batch_rows * row_bytes > memory:
         threads = 0
@@ -235,6 +245,10 @@ def _with_stores(
         scan_rows = max(1, scan_rows // span_rows) * span_rows
     for each, way, own, stored in zip(budget.inputs, choice.ways, sizes, kept, strict=True):
         needs, boxes, size, reach = each.needs, each.boxes, own.all_bytes, rows
+        if fetching and needs.source.hints.remote:
+            needs = replace(needs, job_bytes=_job_bytes(needs.source, work_room // max(1, threads)))
+        if way in (Way.KEEP, Way.KEEP_IN_SCRATCH) and needs.source.hints.remote:
+            needs = replace(needs, merged=_merged_groups(needs, plan))
         if way in (Way.KEEP_IN_SCRATCH, Way.PILES):
             needs = replace(needs, step_bytes=memory // (_STEP_COPIES * max(1, threads)))
             boxes = needs.boxes()
@@ -247,7 +261,7 @@ def _with_stores(
     if not (threads and budget.ahead_bytes):
         ahead_bytes = 0
     elif not (held or in_scratch):  # To keep every row is worth more than preparing far ahead.
-        ahead_bytes = max(_BLOCKS_BYTES, min(choice.memory, ahead_bytes if dear else buffer_bytes))
+        ahead_bytes = max(_BLOCKS_BYTES, min(memory, ahead_bytes if dear else buffer_bytes))
     elif held and not transforms:
         ahead_bytes = _BLOCKS_BYTES * (2 * budget.batch_bytes <= _BLOCKS_BYTES)
     else:
@@ -284,8 +298,26 @@ def _measured(needs: RowsNeeded, plan: Plan, threads: int, buffer_bytes: int) ->
     if hints.threads <= 1:
         return needs
     job_room = min(_work_room(buffer_bytes) // max(1, threads), buffer_bytes // 2)
-    times = min(max(1, job_room // max(1, hints.work_bytes)), _MOST_JOB_GROWTH)
-    return replace(needs, job_bytes=JOB_BYTES * times)
+    return replace(needs, job_bytes=_job_bytes(source, job_room))
+
+
+def _job_bytes(source: Source, room: int) -> int:
+    return JOB_BYTES * min(max(1, room // max(1, source.hints.work_bytes)), _MOST_JOB_GROWTH)
+
+
+def _merged_groups(needs: RowsNeeded, plan: Plan) -> int:
+    """Return how many neighbouring groups of a remote source that is kept are fetched as one.
+
+    An epoch that needs them all would otherwise make a request for each, as it comes to it.
+    """
+    if plan.decks or plan.in_order or plan.weights:
+        return 1
+    groups, spec = needs.groups, needs.source.spec
+    if plan.parts > 1 and needs.group_uses(plan) < _CERTAIN_USES * plan.parts:
+        return 1
+    size = max(groups.decoded_bytes, needs.stored_bytes(range(min(groups.rows, spec.shape[0]))))
+    # The chunk at the edge of a sparse group is fetched for both sides.
+    return max(1 + isinstance(spec, CsrSpec), needs.job_bytes // max(1, size))
 
 
 def _sizes(
@@ -315,6 +347,7 @@ def _sizes(
         single=needs.single,
         storable=not source.spec.dtype.hasobject and bool(source.groups or source.hints.cached),
         wide=stored_bytes >= WIDE_BYTES,
+        remote=source.hints.remote,
     )
     if (groups := source.groups) is None:
         return sizes
@@ -363,15 +396,16 @@ def _follows_decks(needs: RowsNeeded, plan: Plan, leader: Field | None) -> bool:
     return bool(np.all(needs.first_groups(at(edges)) != needs.first_groups(at(edges - 1))))
 
 
-def _threads(sources: list[Source], limits: Limits) -> int:
+def _threads(sources: list[Source], limits: Limits, room: int) -> int:
     hints, threads = [source.hints for source in sources], limits.num_workers
     if threads is None:
         threads = max(each.threads for each in hints)
         threads = min(threads, usable_cores()) if threads > 1 else threads
+        threads = max(threads, _REMOTE_THREADS * any(each.remote for each in hints))
         threads *= not any(each.thread_bound for each in hints)
     if not (work := max(each.work_bytes for each in hints)):
         return threads
-    return min(threads, _work_room(limits.buffer_bytes) // work)
+    return min(threads, room // work)
 
 
 def _work_room(buffer_bytes: int) -> int:
@@ -380,7 +414,9 @@ def _work_room(buffer_bytes: int) -> int:
 
 def buffer_for_all_cores(source: Source) -> int:
     """Return the smallest buffer that has room for every thread that helps to read a source."""
-    work = min(source.hints.threads, usable_cores()) * source.hints.work_bytes
+    hints = source.hints
+    threads = _REMOTE_THREADS // 3 if hints.remote else min(hints.threads, usable_cores())
+    work = threads * hints.work_bytes
     return math.ceil(max(0, work - _WORK_BYTES) / _WORK_SHARE)
 
 

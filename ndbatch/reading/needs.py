@@ -174,6 +174,8 @@ class RowsNeeded:
     share: float = 1.0
     #: What one thread may hold of the rows on their way to a scratch file.
     step_bytes: int = 0
+    #: How many of the source's row groups are read as one.
+    merged: int = 1
 
     @cached_property
     def plain(self) -> bool:
@@ -197,11 +199,17 @@ class RowsNeeded:
         groups = self.source.groups
         return bool(groups and groups.decoded_bytes and (self.source.chunked or groups.rows > 1))
 
-    @property
+    @cached_property
     def groups(self) -> RowGroups:
         """The row groups of a source that has them."""
-        assert self.source.groups is not None
-        return self.source.groups
+        own = self.source.groups
+        assert own is not None
+        if self.merged == 1:
+            return own
+        edges = (
+            None if own.edges is None else np.append(own.edges[: -1 : self.merged], own.edges[-1])
+        )
+        return RowGroups(own.rows * self.merged, own.decoded_bytes * self.merged, edges)
 
     @property
     def number_dtype(self) -> DType:

@@ -61,6 +61,8 @@ class Sizes:
     storable: bool = True
     #: Whether what is read of a kept row at once has `WIDE_BYTES`.
     wide: bool = False
+    #: Whether to read a row again means to fetch it from a server again.
+    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,18 +114,20 @@ def choose(sources: Sequence[Sizes], room: Room) -> Choice:
     for place in by_size:
         own = sources[place]
         fits_a_span, cached = own.span_rows <= most_rows, own.all_bytes <= page_cache
-        if not own.storable or ways[place] is Way.KEEP or own.span_rows <= 1:
+        if not own.storable or ways[place] is Way.KEEP or (own.span_rows <= 1 and not own.remote):
             continue
         if own.direct:
             piled += [place] * (own.single and not own.wide and not cached)
             continue
         # An epoch that one span holds is still decoded again in the next.
-        gains = not fits_a_span or own.span_rows >= room.rows
-        keepable = (own.stable and own.watched and (own.wide or cached)) or not own.single
+        gains = not fits_a_span or own.span_rows >= room.rows or own.remote
+        # Rows that are needed together with their neighbours waste nothing of a page.
+        cheap = own.wide or cached or (own.remote and fits_a_span)
+        keepable = (own.stable and own.watched and cheap) or not own.single
         if gains and keepable and 0 < own.all_bytes <= scratch:
             ways[place], scratch = Way.KEEP_IN_SCRATCH, scratch - own.all_bytes
             page_cache -= own.all_bytes
-        elif own.single and not fits_a_span:
+        elif own.single and not fits_a_span and own.span_rows > 1:
             piled.append(place)
     # A scan that deals no more rows than a span has would save nothing.
     dealt = [sources[place] for place in piled]

@@ -23,6 +23,7 @@ from ndbatch.reading.prefetch import Lookahead, Prefetcher
 from ndbatch.reading.store import KeptStore, job_functions, span_store
 from ndbatch.sources import Gatherer, Source
 from ndbatch.stats import count_read
+from ndbatch.storage.bytes import Unreachable
 from ndbatch.storage.scratch import ScratchError
 from ndbatch.text import progress_bar
 from ndbatch.workers import Call, ThreadPool
@@ -95,6 +96,8 @@ class Pass:
                     self.pool.result(call)
                 except ScratchError:
                     raise
+                except Unreachable as error:  # To look for a batch at fault would only wait again.
+                    raise Fault(0, error) from None
                 except Exception as error:
                     self.pool.close()
                     try:

@@ -8,7 +8,7 @@ import os
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +43,7 @@ from ndbatch.sources.memory import Computed
 from ndbatch.sources.outline import batch_axis
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
 from ndbatch.sources.zarr_files import Folder, anchored, is_zarr_array, open_chunks
+from ndbatch.sources.zarr_remote import RemoteFolder
 from ndbatch.stats import count_read
 from ndbatch.storage.layout import Piece, Tile, grid, tiles
 from ndbatch.text import printable
@@ -77,12 +78,23 @@ def inside_array_like() -> bool:
 def array_like_lock() -> Iterator[None]:
     """Keep other threads from reading any array-like."""
     outer = inside_array_like()
-    with _LOCKS.setdefault(os.getpid(), threading.RLock()):
+    exempt = getattr(_thread, "exempt", False)
+    with nullcontext() if exempt else _LOCKS.setdefault(os.getpid(), threading.RLock()):
         try:
             _thread.inside = True
             yield
         finally:
             _thread.inside = outer
+
+
+@contextmanager
+def without_array_like_lock() -> Iterator[None]:
+    """Let this thread read without that lock, while it reads only stores of our own."""
+    try:
+        _thread.exempt = True
+        yield
+    finally:
+        _thread.exempt = False
 
 
 def answer(title: str, indexer: Any, key: Any, files: Sequence[File] = ()) -> Any:
@@ -120,7 +132,8 @@ def open_array_like(title: str, array: Any, layout: str) -> Source:
     """Return the source for an array-like. It raises `SparseRows` for one that is not dense."""
     with array_like_lock():
         reader = _Reader(title, array, layout)
-    source = _best_source(reader) if reader.declared else None
+    source = open_chunks(reader.array, reader.axis, reader.box, reader.watched)
+    source = source or (_best_source(reader) if reader.declared else None)
     if source is None and reader.follow_first_row():
         source = _best_source(reader)
     reader.settled = True
@@ -158,8 +171,7 @@ def _best_source(reader: _Reader) -> Source | None:
         return None
     except Exception:
         return None
-    chunks = many.chunked and open_chunks(reader.array, reader.axis, reader.box, reader.watched)
-    return chunks or many
+    return many
 
 
 class _Reader:
@@ -232,7 +244,7 @@ class _Reader:
                 values = answer(self.title, indexer, key, self.watched)
             finally:  # It explains a failed read too.
                 for folder in self.watched if is_zarr_array(self.array) else ():
-                    assert isinstance(folder, Folder)
+                    assert isinstance(folder, Folder | RemoteFolder)
                     sides = box or tuple(slice(0, length) for length in self.spec.shape[1:])
                     own = np.array([rows]) if isinstance(rows, int) else rows
                     folder.require_chunks((*sides[:axis], own, *sides[axis:]))
@@ -293,6 +305,7 @@ class _ManyRows(Source):
             # Another handle can write to a read-only array. Only in a folder is that noticed.
             stable=getattr(array, "read_only", False) is True and bool(reader.watched),
             foreign=True,
+            remote=any(isinstance(each, RemoteFolder) for each in reader.watched),
             threads=int(bool(chunk)),
             thread_bound=not chunk,
             work_bytes=3 * max(JOB_BYTES, step),

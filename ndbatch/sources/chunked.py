@@ -42,6 +42,8 @@ ASK_LIBRARY = -1
 _THREADED_CHUNK_BYTES = 2**12
 # A chunk's Python objects take about this much while it is decoded, however small it is.
 _LEAST_CHUNK_BYTES = 2**9
+# An array without chunks is read in ranges of about this size, or of a row.
+_RANGE_BYTES = 2**14
 
 
 class GroupedDataset(Source):
@@ -100,6 +102,9 @@ class Extents(NamedTuple):
 class ChunkTable(ABC):
     """Where an array's chunks are. They are numbered in C order, with the rows' `axis` first."""
 
+    #: Whether each of its files is to be requested before the first is waited for.
+    remote = False
+
     def __init__(
         self, shape: tuple[int, ...], chunk: tuple[int, ...], dtype: DType, axis: int
     ) -> None:
@@ -118,7 +123,10 @@ class ChunkTable(ABC):
     def fetch(self, numbers: Rows) -> tuple[list[Any], list[int]]:
         """Return each chunk's stored bytes, or `None` to ask the library, and its filter mask."""
         chunks: list[Any] = []
-        for file, offsets, sizes in self.locate(numbers):
+        extents = list(self.locate(numbers))
+        for file, offsets, sizes in extents if self.remote else ():
+            file.will_need(offsets, sizes)
+        for file, offsets, sizes in extents:
             edges = [0, *itertools.accumulate(sizes)]
             lead = codecs.HEADER_ROOM * len(sizes)
             room = np.empty(lead + edges[-1], np.uint8).data[lead:]
@@ -282,3 +290,47 @@ class ChunkedArray(GroupedDataset):
         for plane in range(planes):
             picked[..., plane] = runs[plane * plane_runs :].take(wanted, 0)
         return tile.merge(picked, self.spec.dtype, self._trailing)
+
+
+def contiguous_array(
+    file: Bytes,
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: DType,
+    axis: int,
+    hints: Hints,
+    reads: Sequence[File],
+) -> Source:
+    """Return an array that lies as it is in a file, for one that cannot be mapped."""
+    table = _Ranges(file, offset, shape, dtype, axis)
+    size = math.prod(table.chunk) * dtype.itemsize
+
+    def padded(chunks: list[Any]) -> list[Any]:
+        return [each if len(each) == size else bytes(each).ljust(size, b"\0") for each in chunks]
+
+    source = ChunkedArray(table, codecs.Decoder("", size, [(0, padded)]), hints, reads)
+    # Orders follow the stored chunks, and it has none.
+    source.pieces, source.chunked = (Piece(source.spec),), False
+    return source
+
+
+class _Ranges(ChunkTable):
+    """Cuts such an array into ranges of its bytes, which are read as chunks are."""
+
+    def __init__(
+        self, file: Bytes, offset: int, shape: tuple[int, ...], dtype: DType, axis: int
+    ) -> None:
+        strides = [math.prod(shape[n + 1 :]) * dtype.itemsize for n in range(len(shape))]
+        small = (s <= (_RANGE_BYTES if n < axis else JOB_BYTES) for n, s in enumerate(strides))
+        cut = next((n for n, fits in enumerate(small) if fits), len(shape) - 1)
+        length = min(shape[cut], max(1, _RANGE_BYTES // strides[cut]))
+        super().__init__(shape, (*[1] * cut, length, *shape[cut + 1 :]), dtype, axis)
+        self._file, self._offset, self._strides, self._cut = file, offset, strides, cut
+
+    def locate(self, numbers: Rows) -> Iterator[Extents]:
+        corners, cut = np.array(self.cells(numbers)).T * self.chunk, self._cut
+        sizes = np.minimum(self.chunk[cut], self.shape[cut] - corners[:, cut]) * self._strides[cut]
+        yield Extents(self._file, (corners @ self._strides + self._offset).tolist(), sizes.tolist())
+
+    def from_library(self, box: tuple[slice, ...], fault: Exception | None) -> Array:
+        raise OSError(f"A range of an array cannot be read: {fault}")

@@ -136,7 +136,8 @@ class MatrixSource(Source):
             size = min(values, int(pointers[-1])) * max(data.dtype.itemsize, indices.dtype.itemsize)
             groups = replace(RowGroups.of_values(pointers, values), decoded_bytes=size)
             # An array's stored, decoded and unshuffled chunks, beside the job's rows.
-            hints = replace(hints, work_bytes=4 * max(JOB_BYTES, size))
+            # A remote matrix is read two groups at a time.
+            hints = replace(hints, work_bytes=4 * max(JOB_BYTES, size * (1 + hints.remote)))
         else:
             hints = replace(hints, threads=0, holds_gil=True)
         super().__init__(

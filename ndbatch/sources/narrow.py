@@ -39,7 +39,7 @@ from ndbatch.columns import (
     dense_array,
 )
 from ndbatch.machine import require_memory
-from ndbatch.sources.memory import CategoricalSource
+from ndbatch.sources.memory import IN_MEMORY, ArraySource, CategoricalSource
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Reshaped, RowGroups, Source, Strided
 from ndbatch.storage.layout import Beneath, Piece
 
@@ -434,6 +434,58 @@ class _RaggedSteps(Source):
     def request(self, starts: Rows, stops: Rows) -> int:
         first = self._pointers.searchsorted(starts, "right") - 1
         return self._inner.request(first, self._pointers.searchsorted(stops))
+
+
+# --------------------------------------------------------------------------------------------------
+# A whole array as one row.
+
+
+def as_one_row(source: Source | Array) -> Source:
+    """Return a source whose only row is all of a dense one, or a scalar."""
+    if isinstance(source, np.ndarray):
+        return ArraySource(source[None], hints=replace(IN_MEMORY, stable=True))
+    own = source.spec
+    assert isinstance(own, DenseSpec)
+    spec = DenseSpec((1, *own.shape), own.dtype, None if own.missing is None else own.missing[None])
+    if isinstance(source, Strided):
+        return Reshaped(source, lambda array: array[None], spec, (Piece(spec),))
+    return _OneRow(source, spec)
+
+
+class _OneRow(Source):
+    def __init__(self, inner: Source, spec: DenseSpec) -> None:
+        stored, rows = inner.pieces[0], inner.groups.rows if inner.groups else 1
+        sides = (stored.chunk, *stored.sides) if stored.chunk else ()
+        piece = Piece(spec, stored.chunk and 1, stored.hdf5_objects, sides)
+        groups = inner.groups and RowGroups(1, spec.row_bytes)
+        super().__init__(spec, inner.hints, reads=[inner], groups=groups, pieces=[piece])
+        if inner.chunk_starts:
+            self.chunk_starts = (range(0, spec.shape[1], rows), *inner.chunk_starts)
+        # The inner rows that are read at once: whole groups, of about a job in all.
+        self._inner = inner
+        self._step = rows * max(1, JOB_BYTES // max(1, inner.spec.bytes_of(range(rows))))
+
+    def take(self, rows: Rows) -> Dense:
+        self.read_into(rows, out := np.empty((len(rows), *self.spec.shape[1:]), self.spec.dtype))
+        return Dense(out)
+
+    def read_into(self, rows: RowList, out: Array) -> None:
+        self.read_crop(spelled_out(rows), list(map(range, self.spec.shape[1:])), out)
+
+    def read_crop(self, rows: Rows, crop: Crop, out: Array) -> None:
+        own, whole = spelled_out(crop[0]), all(map(is_all, crop[1:], self.spec.shape[2:]))
+        for low, high in runs_of(own // self._step) if out.size else ():
+            if whole and out.flags.c_contiguous:
+                self._inner.read_into(own[low:high], out[0, low:high])
+            else:
+                self._inner.read_crop(own[low:high], crop[1:], out[0, low:high])
+        out[1:] = out[0]
+
+    def request(self, starts: Rows, stops: Rows) -> int:
+        return self._inner.request(np.array([0]), np.array(self.spec.shape[1:2]))
+
+    def request_crop(self, starts: Rows, stops: Rows, crop: Crop) -> int:
+        return self._inner.request_crop(own := spelled_out(crop[0]), own + 1, crop[1:])
 
 
 # --------------------------------------------------------------------------------------------------

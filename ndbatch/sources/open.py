@@ -24,6 +24,7 @@ from ndbatch.sources.watched import files_mapped_by, watched
 from ndbatch.sources.zarr_files import folder_of, is_zarr_array
 from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group, unwrapped
 from ndbatch.storage.bytes import whole_of
+from ndbatch.storage.remote import is_url
 
 #: From an input's title, its value and the layout to its source.
 _Opener = Callable[[str, Any, str], Source]
@@ -38,10 +39,14 @@ def is_scalar(value: object) -> bool:
 
 def open_source(title: str, value: Any, layout: str) -> Source:
     """Return the source that the first recogniser of `value` opens. `title` names it in errors."""
+    if isinstance(value, os.PathLike) or is_url(value):
+        raise (ValueError if is_url(value) else TypeError)(
+            f"{title} is the name of a file. Pass open_array(path, key) for an array in it."
+        )
     if is_scalar(value):
         raise ValueError(
             f"{title} is the scalar {reprlib.repr(value)}, so it has no rows. "
-            "Pass an array with at least one axis, or for a file open_hdf5(path, key). A batch "
+            "Pass an array with at least one axis, or for a file open_array(path, key). A batch "
             "size is passed as batch_size=."
         )
     for recognises, opener in _RECOGNISERS:

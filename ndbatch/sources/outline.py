@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -48,13 +49,17 @@ class Outline:
         return f"{kind} {self.shape[:1] if kind == 'ragged' else self.shape} {self.dtype}"
 
 
+#: Paths of files whose sizes and times change with some values, or else such stamps themselves.
+Stamps = Sequence[str | tuple[Any, ...]]
+
+
 class Origin(NamedTuple):
     """Where an input's values come from, for a cache to know it by."""
 
     #: Plain values that tell it from other inputs, in any process.
     name: list[Any]
-    #: The files whose sizes and times change when its values do. `None` if they cannot tell.
-    files: list[str] | None
+    #: `None` if no file can tell when its values change.
+    files: Stamps | None
 
 
 # --------------------------------------------------------------------------------------------------

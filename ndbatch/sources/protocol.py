@@ -81,6 +81,8 @@ class Hints:
     thread_bound: bool = False
     #: Whether a gather from it is mostly Python's work, which threads cannot share.
     holds_gil: bool = False
+    #: Whether its bytes come from a server, so that a read is mostly waiting.
+    remote: bool = False
     #: Whether it is a cache, which is dealt into piles if the page cache cannot hold it.
     cached: bool = False
     #: The most pieces of a join that each decode the same chunks for themselves.
@@ -103,6 +105,7 @@ class Hints:
             threads=max(each.threads for each in hints),
             thread_bound=any(each.thread_bound for each in hints),
             holds_gil=any(each.holds_gil for each in hints),
+            remote=any(each.remote for each in hints),
             cached=all(each.cached for each in hints),
             sharers=max(each.sharers for each in hints),
             work_bytes=max(each.work_bytes for each in hints),

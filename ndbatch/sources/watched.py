@@ -114,7 +114,7 @@ class _WatchedRows(Source):
         self._inner = inner
 
     def take(self, rows: Rows) -> Column:
-        self.check()
+        self.check(closed_files=True)
         return self._inner.take(rows)
 
     def request(self, starts: Rows, stops: Rows) -> int:
@@ -125,7 +125,7 @@ class _WatchedArray(_WatchedRows, Strided):
     _inner: Strided
 
     def array(self) -> Array:
-        self.check()
+        self.check(closed_files=True)
         return self._inner.array()
 
     def request_reshaped(self, reshape: Reshape, starts: Rows, stops: Rows) -> int:

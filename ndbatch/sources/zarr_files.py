@@ -1,4 +1,4 @@
-"""The files of a zarr array on a local disk: watching them, and locating its chunks."""
+"""The files of a zarr array: watching them on a local disk, and locating its chunks."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from ndbatch.arrays import Array, Rows, runs_of
 from ndbatch.foreign import is_from
 from ndbatch.sources.chunked import ASK_LIBRARY, ChunkedArray, ChunkTable, Extents
 from ndbatch.sources.protocol import File, Hints, Source
+from ndbatch.sources.zarr_remote import RemoteFolder
 from ndbatch.storage.bytes import LocalFile, local_stamp
 from ndbatch.storage.codecs import Decoder, guard_numcodecs
 
@@ -49,6 +50,11 @@ def folder_of(item: Any) -> str | None:
     return str(os.path.join(getattr(store, "root", None) or store.path, item.path))
 
 
+def remote_folder_of(item: Any) -> RemoteFolder | None:
+    """Return the files of an array or a group that we have opened at a URL."""
+    return getattr(item.store, "remote_folder", None)
+
+
 def anchored(value: Any) -> Any:
     """Return `value`, or for a zarr array or group with a relative path, its twin by a full one."""
     if not _is_zarr(value) or (folder := folder_of(value)) is None or os.path.isabs(folder):
@@ -60,6 +66,8 @@ def anchored(value: Any) -> Any:
 def watched_folders(title: str, item: Any) -> list[File]:
     """Return what watches a zarr array or group that is about to be read."""
     guard_numcodecs()
+    if remote := remote_folder_of(item):
+        return [remote]
     return [] if (folder := folder_of(item)) is None else [Folder(title, item, folder)]
 
 
@@ -209,9 +217,13 @@ _Indexer = Callable[[tuple[slice, ...]], Array]
 def open_chunks(array: Any, axis: int, index: _Indexer, reads: Sequence[File]) -> Source | None:
     """Return a source that decodes the chunks of `array`, if it is a plain one in a folder."""
     zarr, storage = sys.modules.get("zarr"), sys.modules.get("zarr.storage")
-    if type(array) is not getattr(zarr, "Array", None) or not hasattr(os, "preadv"):
+    if type(array) is not getattr(zarr, "Array", None) or not hasattr(array, "metadata"):
         return None
-    if type(array.store) is not getattr(storage, "LocalStore", None):
+    remote, local = remote_folder_of(array), type(array.store) is getattr(storage, "LocalStore", 0)
+    try:
+        if not (remote or (local and hasattr(os, "preadv"))) or not all(array.chunks + array.shape):
+            return None
+    except NotImplementedError:  # Its chunks differ in size.
         return None
     size = math.prod(array.chunks) * array.dtype.itemsize
     # As for HDF5, merging chunks needs twice as many axes, and one read takes only so much.
@@ -230,7 +242,7 @@ def open_chunks(array: Any, axis: int, index: _Indexer, reads: Sequence[File]) -
         decoder = _decoder_of([codec.to_dict() for codec in metadata.codecs], size)
     if decoder is None or (metadata.zarr_format != 2 and not array.dtype.isnative):
         return None
-    hints = Hints("zarr's chunk files", paged=True, stable=array.read_only)
+    hints = Hints("zarr's chunk files", paged=local, stable=array.read_only, remote=not local)
     return ChunkedArray(table, decoder, hints, reads)
 
 
@@ -267,23 +279,41 @@ class _ChunkFiles(ChunkTable):
     def __init__(self, array: Any, axis: int, index: _Indexer) -> None:
         super().__init__(array.shape, array.chunks, array.dtype, axis)
         self._array, self._metadata, self._index = array, array.metadata, index
-        self._folder = os.path.join(array.store.root, array.path, "")
+        self._remote = remote_folder_of(array)
+        self.remote = self._remote is not None
+        self._folder = f"{array.path}/".lstrip("/")
+        #: Returns the bytes at a path, given the stamp that they must have.
+        self._file: Any = self._remote and self._remote.file
+        if not self.remote:
+            self._folder, self._file = os.path.join(array.store.root, self._folder), LocalFile
         # More than any of the compressors makes of values that it cannot shrink.
         self._most_stored = math.prod(self.chunk) * self.dtype.itemsize * 65 // 64 + 2**10
 
     def locate(self, numbers: Rows) -> Iterator[Extents]:
         offsets, sizes = [0], [self._most_stored]
         for cell in zip(*(each.tolist() for each in self.cells(numbers)), strict=True):
-            yield Extents(LocalFile(self._path(cell)), offsets, sizes)
+            yield Extents(self._file(self._path(cell)), offsets, sizes)
 
     def fetch(self, numbers: Rows) -> tuple[list[Any], list[int]]:
+        if self._remote is not None:
+            found = super().fetch(numbers)
+            self._remote.require_chunks()
+            return found
         with suppress(OSError):
             if self._array.metadata is self._metadata:  # Or it has been resized, perhaps.
                 return super().fetch(numbers)
         return [None] * len(numbers), [0] * len(numbers)
 
     def from_library(self, box: tuple[slice, ...], fault: Exception | None) -> Array:
+        # zarr would ask the server again, for one chunk after another.
+        cell = tuple(side.start // length for side, length in zip(box, self.chunk, strict=True))
+        if fault is None and self._remote is not None and self._unwritten(self._remote, cell):
+            fill = 0 if self._array.fill_value is None else self._array.fill_value
+            return np.full([side.stop - side.start for side in box], fill, self.dtype)
         return self._index(box)
+
+    def _unwritten(self, remote: RemoteFolder, cell: tuple[int, ...]) -> bool:
+        return remote.lacks(self._path(cell))
 
     def _path(self, cell: tuple[int, ...]) -> str:
         return f"{self._folder}{self._metadata.encode_chunk_key(cell)}"
@@ -299,8 +329,8 @@ class _Shards(_ChunkFiles):
         self.index_decoder = _decoder_of(codecs, size)
         size += _CHECKSUM_BYTES * len(codecs[1:])
         at_end = sharding.get("index_location", "end") == "end"
-        read = partial(_read_index, self.index_decoder, size, at_end)
-        self._index_of = lru_cache(_KEPT_INDEXES)(read)
+        read = partial(_read_index, self._file, self.index_decoder, size, at_end)
+        self._index_of = lru_cache(None if self.remote else _KEPT_INDEXES)(read)
 
     def locate(self, numbers: Rows) -> Iterator[Extents]:
         shards, cells = np.divmod(self.cells(numbers), np.array(self._each)[:, None])
@@ -309,16 +339,27 @@ class _Shards(_ChunkFiles):
             path, stamp = self._path(tuple(shards[:, low].tolist())), None
             offsets, sizes = np.zeros((2, high - low), np.int64) - 1
             with suppress(FileNotFoundError, ValueError):
-                stamp = LocalFile(path).stamp()
+                stamp = self._file(path).stamp()
                 offsets, sizes = self._index_of(path, stamp)[entries[low:high]].T
             # A chunk that was never written has -1 for both.
             usable = (offsets >= 0) & (offsets < 2**62) & (sizes > 0) & (sizes <= self._most_stored)
             offsets, sizes = np.where(usable, offsets, ASK_LIBRARY), sizes * usable
-            yield Extents(LocalFile(path, stamp), offsets.tolist(), sizes.tolist())
+            yield Extents(self._file(path, stamp), offsets.tolist(), sizes.tolist())
+
+    def _unwritten(self, remote: RemoteFolder, cell: tuple[int, ...]) -> bool:
+        shard, inside = np.divmod(cell, self._each)
+        if remote.lacks(path := self._path(tuple(shard.tolist()))):
+            return True
+        with suppress(ValueError):
+            index = self._index_of(path, remote.file(path).stamp())
+            return bool((index[np.ravel_multi_index(tuple(inside), self._each)] == -1).all())
+        return False
 
 
-def _read_index(decoder: Any, size: int, at_end: bool, path: str, stamp: tuple[int, ...]) -> Rows:
+def _read_index(
+    opener: Any, decoder: Any, size: int, at_end: bool, path: str, stamp: tuple[int, ...]
+) -> Rows:
     room = np.empty(size, np.uint8).data
     offset = max(0, stamp[0] - size) * at_end
-    count = LocalFile(path, stamp).read_into([offset], [size], room)
+    count = opener(path, stamp).read_into([offset], [size], room)
     return np.frombuffer(decoder.decode([room[:count]])[0], np.int64).reshape(-1, 2)

@@ -65,6 +65,14 @@ def read_whole(title: str, array: Any) -> Array:
     return np.asarray(answer(title, array, ..., watched_folders(title, array)))
 
 
+def found_in(store: Any, path: str) -> Any:
+    """Return the array or the group at a path in a store or a folder, for reading, or None."""
+    with suppress(FileNotFoundError, KeyError, NotADirectoryError, ValueError):
+        store = os.fspath(store) if isinstance(store, os.PathLike) else store
+        return sys.modules["zarr"].open(store, mode="r", path=path or None)
+    return None
+
+
 def unwrapped(value: Any) -> Any:
     """Return the group beneath AnnData's wrapper of a matrix, or else `value`."""
     return getattr(value, "group", value) if package_of(type(value)) == "anndata" else value
@@ -149,17 +157,15 @@ def _axis(name: str, tree: Tree) -> Axis:
 
 
 def _tree(title: str, item: Any) -> Tree:
-    zarr, folder = sys.modules["zarr"], folder_of(item)
+    folder = folder_of(item)
     # A store may have been opened at the item itself, and then its folders lead to the rest.
     parts = Path(os.path.abspath(folder or "")).parts
     root, path = parts[:1] + parts[1:-_REACH], "/".join(parts[1:][-_REACH:])
 
     def lookup(place: str) -> Any:
         watched_folders(title, item)  # Its neighbours must not seem absent because it has moved.
-        with suppress(KeyError, OSError, ValueError):
-            if folder is None:
-                return zarr.open_group(item.store, mode="r")[place]
-            return zarr.open(os.path.join(*root, place), mode="r")
+        with suppress(PermissionError):  # It may lie above what the user may read.
+            return found_in(*((item.store, place) if folder is None else (Path(*root, place), "")))
         return None
 
     return Tree(item.path if folder is None else path, lookup, partial(read_whole, title))

@@ -13,6 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -25,6 +26,12 @@ from ndbatch.machine import open_twin
 # What the reader of chunks needs of a file, wherever that file is.
 
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+#: Says whether what this thread is reading is no longer wanted, so that a long wait may end.
+UNWANTED: ContextVar[Callable[[], bool]] = ContextVar("UNWANTED", default=bool)
+
+
+class Unreachable(ConnectionError):
+    """A request has failed in every try. That says nothing of any one row."""
 
 
 class Bytes(Protocol):
@@ -86,6 +93,19 @@ def stamp(stat: os.stat_result) -> tuple[int, int]:
     return stat.st_size, stat.st_mtime_ns
 
 
+def changed(what: str) -> OSError:
+    """Return the error for a file that is no longer the one that was opened by its name."""
+    return OSError(
+        f"Cannot read {what}: the file has been changed, replaced or removed since it was opened. "
+        "Call open_array() or open_hdf5() again."
+    )
+
+
+def absolute(path: str) -> str:
+    """Return an absolute path. `abspath` would misread a ".." that follows a symbolic link."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
 def local_stamp(stat: os.stat_result) -> tuple[int, int, int]:
     """As `stamp`, with what changes on this machine when a file is replaced."""
     return stat.st_size, stat.st_mtime_ns, stat.st_ino
@@ -100,6 +120,8 @@ def local_stamp(stat: os.stat_result) -> tuple[int, int, int]:
 # call.
 
 _PAGE = mmap.PAGESIZE
+#: Linux allows a process 65,530 maps, and the files of one format may have a quarter of those.
+MOST_MAPS = 2**14
 # Linux cuts a request down to the device's read-ahead, which is seldom less than this.
 _REQUEST_BYTES = 2**17
 # The places of scattered bytes are worked out this many at a time, to bound their memory.

@@ -2,6 +2,6 @@
 sources for the engine.
 """
 
-from ndbatch.views.lazy_array import View, concat, open_hdf5, view
+from ndbatch.views.lazy_array import View, concat, open_array, open_hdf5, view
 
-__all__ = ["View", "concat", "open_hdf5", "view"]
+__all__ = ["View", "concat", "open_array", "open_hdf5", "view"]

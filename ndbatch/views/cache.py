@@ -22,14 +22,13 @@ from ndbatch.columns import Column, Csr, CsrSpec, RaggedRows, dense_array
 from ndbatch.reading.reader import scan_view
 from ndbatch.reading.store import sampled_share
 from ndbatch.sources import Source, SourceView
-from ndbatch.sources.hdf5.handle import absolute
 from ndbatch.sources.matrix import check_indices, check_pointers
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.memory import ArraySource, ColumnSource, ragged_source
-from ndbatch.sources.outline import Origin, Outline
+from ndbatch.sources.outline import Origin, Outline, Stamps
 from ndbatch.sources.protocol import Hints
 from ndbatch.sources.watched import watched
-from ndbatch.storage.bytes import map_bytes, stamp
+from ndbatch.storage.bytes import absolute, map_bytes, stamp
 from ndbatch.text import progress_bar
 from ndbatch.views.open import open_recipes
 from ndbatch.views.recipe import Recipe, Stored, Wanted, narrowed
@@ -48,8 +47,8 @@ def cached(recipe: Recipe, folder: Any, key: Any) -> Recipe:
     name, files = recipe.stored.known_by()
     if files is None and key is None:
         raise ValueError(
-            f"{recipe.name} is not from open_hdf5() or a read-only h5py file, so a cache cannot "
-            "tell when it changes. Pass key='v1', say, and change the key with the data."
+            f"{recipe.name} has no file whose size and time would tell a cache when it "
+            "changes. Pass key='v1', say, and change the key with the data."
         )
     if not len(recipe.rows):
         return recipe
@@ -98,15 +97,15 @@ def _check(recipe: Recipe, folder: Any, key: Any) -> None:
         )
 
 
-def _state(recipe: Recipe, files: list[str] | None) -> str:
+def _state(recipe: Recipe, files: Stamps | None) -> str:
     """Return what changes when a copy goes stale."""
-    stamps = [(path, stamp(os.stat(path))) for path in files or ()]
+    stamps = [(f, stamp(os.stat(f))) if isinstance(f, str) else f for f in files or ()]
     return hashlib.sha256(
         json.dumps([stamps, str(recipe.outline), repr(recipe.categories)]).encode()
     ).hexdigest()
 
 
-def _build(copy: CopyFolder, recipe: Recipe, files: list[str] | None) -> None:
+def _build(copy: CopyFolder, recipe: Recipe, files: Stamps | None) -> None:
     copy.clear()
     (view,) = open_recipes([(recipe.name, recipe)])
     with closing(view.source):

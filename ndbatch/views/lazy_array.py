@@ -1,4 +1,4 @@
-"""`View`, and the three functions that make one."""
+"""`View`, and the functions that make one."""
 
 from __future__ import annotations
 
@@ -13,20 +13,23 @@ from ndbatch.arrays import Array, DType
 from ndbatch.lazy import cached_property
 from ndbatch.reading.reader import SourceRows
 from ndbatch.sources import hdf5, is_scalar
+from ndbatch.sources.formats import in_bucket
+from ndbatch.sources.named import Container
 from ndbatch.views.agreement import JOINS
 from ndbatch.views.cache import cached
 from ndbatch.views.concatenate import concatenated
 from ndbatch.views.conversions import as_type, encoded, filled
 from ndbatch.views.derived import Derived
+from ndbatch.views.files import InFiles, containers_of, named_in
 from ndbatch.views.index import indexed
 from ndbatch.views.open import open_recipes, read, require_fixed_codes
 from ndbatch.views.recipe import Recipe
-from ndbatch.views.stored import InFiles, given
+from ndbatch.views.stored import given
 from ndbatch.views.windows import mask_of, windowed
 
 
 class View:
-    """A lazy array whose rows are samples. `view`, `open_hdf5` and `concat` make one.
+    """A lazy array whose rows are samples. `view`, `open_array` and `concat` make one.
 
     It reads nothing until it is iterated, and it is an input like any other.
 
@@ -38,7 +41,7 @@ class View:
     _recipe: Recipe
 
     def __init__(self) -> None:
-        raise TypeError("A View is made by ndbatch.view(), open_hdf5() or concat().")
+        raise TypeError("A View is made by ndbatch.view(), open_array() or concat().")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,12 +79,12 @@ class View:
 
     @property
     def paths(self) -> tuple[str, ...]:
-        """The files that `open_hdf5` found."""
-        return tuple(file.path for file in self._in_files("paths").files)
+        """The files that `open_array` found. A URL is given without its secrets."""
+        return self._in_files("paths").paths
 
     @property
-    def key(self) -> str | tuple[str, ...]:
-        """The key that `open_hdf5` was given."""
+    def key(self) -> str | tuple[str, ...] | None:
+        """The key that `open_array` was given."""
         return self._in_files("key").key
 
     def astype(self, dtype: Any) -> View:
@@ -135,8 +138,8 @@ class View:
     def cache(self, folder: Any, *, key: str | None = None) -> View:
         """Decode it once into files under `folder`, and return a view of the same values there.
 
-        Later calls find the copy again, until the source's files change. Anything but HDF5 files
-        that are read-only needs a `key`, which you change with the data.
+        Later calls find the copy again, until the source's files change. An input that is not from
+        `open_array` or a read-only h5py file needs a `key`, which you change with the data.
 
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -154,14 +157,20 @@ class View:
         return read(self._recipe)
 
     def __getitem__(self, key: Any) -> Any:
-        count = len(self)
+        count, recipe = len(self), self._recipe
+        if recipe.stored.unlike and recipe.bare:
+            recipe, one_row = indexed(recipe, key)
+            some = _made(Recipe.of(recipe.stored.of_rows(recipe.rows.chosen)))
+            return some[0] if one_row else some
         if type(key) is not bool and isinstance(key, int | np.integer) and -count <= key < count:
             return self._samples.read([int(key) % count]).row(0)
-        recipe, one_row = indexed(self._recipe, key)
+        recipe, one_row = indexed(recipe, key)
         return _made(recipe)[0] if one_row else _made(recipe)
 
     def __iter__(self) -> Iterator[Any]:
         rows = range(len(self))
+        if self._recipe.stored.unlike:
+            return map(self.__getitem__, rows)
         return map(self._samples.getter(rows, "loop"), rows) if rows else iter(())
 
     def __len__(self) -> int:
@@ -221,13 +230,14 @@ class View:
         return self._recipe.stored.identity, self._recipe.digest
 
     def _in_files(self, name: str) -> InFiles:
-        if not isinstance(stored := self._recipe.stored, InFiles):
-            raise AttributeError(f"{self!r} has no {name}, since it is not from open_hdf5().")
+        stored = self._recipe.stored
+        if not isinstance(stored := getattr(stored, "whole", stored), InFiles):
+            raise AttributeError(f"{self!r} has no {name}, since it is not from open_array().")
         return stored
 
 
 def view(input: Any, *, axis: int = 0, unpack: bool | None = None) -> View:
-    """Return any input of `NDArrayIter` as a `View`. The options are those of `open_hdf5`.
+    """Return any input of `NDArrayIter` as a `View`. The options are those of `open_array`.
 
     >>> view(np.zeros((3, 100)), axis=-1)[:80, 1:]
     <View of ndarray, [:80, 1:]: (80, 2) float64>
@@ -254,46 +264,73 @@ def concat(inputs: Iterable[Any], *, join: str | None = None) -> View:
     return _made(concatenated(recipes, _join(join)))
 
 
-def open_hdf5(
-    path_or_paths_or_glob: Any,
-    key: str | Sequence[str],
+def open_array(
+    paths: Any,
+    key: str | Sequence[str] | None = None,
     *,
-    axis: int = 0,
+    axis: int | None = 0,
     join: str | None = None,
     unpack: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> View:
-    """Return `key` of one HDF5 file, or of many end to end, as a `View` that holds no file open.
+    """Return an array in one file, or in many end to end, as a `View` that holds no file open.
 
-    The files and the key may each be a list, which is joined in the order given, or a glob, which
-    is joined in natural order ("2.h5" before "10.h5").
+    It reads HDF5 and its kin, zarr, `.npy` and `.npz`, here or at a URL. The paths and the key may
+    each be a list, which is joined in the order given, or a glob, which is joined in natural order
+    ("2.h5" before "10.h5").
 
-    >>> import h5py, tempfile
+    >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     for number in (1, 2):
-    ...         with h5py.File(f"{folder}/{number}.h5", "w") as file:
-    ...             file["x"] = np.zeros((5, 3))
-    ...     open_hdf5(f"{folder}/*.h5", "x").shape
-    (10, 3)
+    ...         np.save(f"{folder}/{number}.npy", np.zeros((5, 3)))
+    ...     open_array(f"{folder}/*.npy").shape, open_array(f"{folder}/*.npy", axis=None).shape
+    ((10, 3), (2, 5, 3))
 
     Args:
-        axis: Where the rows are stored.
+        key: The array's name in each file. `None` is the only one.
+        axis: Where the rows are stored. `None` makes each array one row.
         join: As for `concat`.
         unpack: `None` gives the real values of a packed variable, and NaN for gaps in floats.
             True always gives floats, with NaN for every gap. False gives the stored values.
+        storage_options: What fsspec needs for the URLs, such as credentials.
     """
-    keys = (
-        key if isinstance(key, str) or not isinstance(key, list | tuple | np.ndarray) else (*key,)
-    )
-    if not (
-        isinstance(keys, str)
-        or (isinstance(keys, tuple) and keys and all(isinstance(k, str) for k in keys))
-    ):
+    keys: Any = (*key,) if isinstance(key, list | tuple | np.ndarray) else key
+    listed = isinstance(keys, tuple) and keys and all(isinstance(each, str) for each in keys)
+    if not (listed or isinstance(keys, str | None)):
         raise TypeError(
             f"key={key!r:.80} is not a string. Pass the name of a dataset such as 'x', a glob, "
             "or a list of names."
         )
-    options = _axis(axis), _join(join), _unpack(unpack)
-    return _made(Recipe.of(InFiles(hdf5.seen_files(path_or_paths_or_glob), keys, *options)))
+    options = None if axis is None else _axis(axis), _join(join), _unpack(unpack)
+    files = named_in(containers_of(paths, storage_options), keys)
+    return _made(Recipe.of(InFiles(files, keys, *options)))
+
+
+def open_hdf5(
+    path_or_paths_or_glob: Any,
+    key: str | Sequence[str] | None = None,
+    *,
+    axis: int | None = 0,
+    join: str | None = None,
+    unpack: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> View:
+    """The same as `open_array`.
+
+    >>> import h5py, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with h5py.File(f"{folder}/table.h5", "w") as file:
+    ...         file["x"] = np.zeros((5, 3))
+    ...     open_hdf5(f"{folder}/table.h5", "x").shape
+    (5, 3)
+    """
+    options: Any = {"axis": axis, "join": join, "unpack": unpack}
+    return open_array(path_or_paths_or_glob, key, **options, storage_options=storage_options)
+
+
+def view_of(container: Container, name: str, axis: int = 0, unpack: bool | None = None) -> View:
+    """Return one input of a file. This is for the package's own use."""
+    return _made(Recipe.of(InFiles([(container, [name])], name, axis, None, unpack)))
 
 
 def as_recipe(
@@ -302,6 +339,8 @@ def as_recipe(
     """Return the recipe for any input. This is for the package's own use."""
     if cast := hdf5.cast_in(value):
         return as_type(as_recipe(cast[0], axis, unpack, title), cast[1])
+    if found := in_bucket(value):
+        return view_of(*found, axis, unpack)._recipe
     if not isinstance(value, View):
         return Recipe.of(given(value, axis, unpack, title))
     recipe = value._recipe

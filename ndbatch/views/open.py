@@ -31,9 +31,9 @@ from ndbatch.machine import require_memory
 from ndbatch.reading.reader import scan_view
 from ndbatch.reading.store import take_now
 from ndbatch.sources import RowGroups, Source, SourceView, narrow
-from ndbatch.sources.hdf5 import HELD_FILES
 from ndbatch.sources.meaning import Categories
 from ndbatch.sources.memory import ragged_of
+from ndbatch.sources.named import HELD_FILES
 from ndbatch.sources.narrow import Wrapper
 from ndbatch.storage.layout import Beneath, Piece
 from ndbatch.views.finishing import Block

@@ -15,8 +15,8 @@ from ndbatch.arrays import DType, RowList, Rows, ascends, distinct, is_all
 from ndbatch.columns import CsrSpec, RaggedSpec
 from ndbatch.lazy import cached_property
 from ndbatch.sources import Source, narrow
-from ndbatch.sources.hdf5 import HELD_FILES
 from ndbatch.sources.meaning import Axis, Categories, Columns, Meaning
+from ndbatch.sources.named import HELD_FILES
 from ndbatch.sources.outline import Kind, Origin, Outline
 from ndbatch.views.finishing import Step, Unpack
 from ndbatch.views.row_maps import SingleRows, ViewRows, Windows
@@ -50,6 +50,8 @@ class Stored(ABC):
     computed = False
     #: Whether it is a table, whose columns have dtypes of their own.
     tabular = False
+    #: Whether its rows differ in shape, so that only `of_rows` can make it an input.
+    unlike = False
     #: Whether it holds an h5py object.
     in_open_file = False
     #: The files that its rows are joined from, in order, as far as those are known.
@@ -101,12 +103,16 @@ class Stored(ABC):
         """Return one column of a table, or a table of several."""
         raise NotImplementedError
 
+    def of_rows(self, rows: RowList) -> Stored:
+        """Return some of its `unlike` rows."""
+        raise NotImplementedError
+
     def remade(self, axis: int | None, unpack: bool | None) -> Stored:
         """Return the same input with its rows on `axis`, or under `unpack`, where one is given."""
         name, value = ("unpack", unpack) if axis is None else ("axis", axis)
         raise ValueError(
             f"{name}={value} cannot be applied to {self.name}. Pass {name}= to the view() or "
-            "open_hdf5() that it is made from."
+            "open_array() that it is made from."
         )
 
     def pointers(self) -> Rows:

@@ -23,6 +23,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from ndbatch.stats import COUNTERS
+from ndbatch.storage.bytes import UNWANTED
 
 T = TypeVar("T")
 
@@ -233,6 +234,7 @@ class _PoolState:
 
     def _serve(self) -> None:
         idle = False
+        UNWANTED.set(lambda: self.closed or not (self._pool() and _main_is_alive()))
         # Once the main thread has ended, the interpreter is waiting for these in order to exit.
         while not self.closed and self._pool() and (self.daemon or _main_is_alive()):
             if self._run_next():

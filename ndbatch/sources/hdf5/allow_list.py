@@ -27,6 +27,8 @@ def require(condition: object, reason: str) -> None:
 
 def direct_reading(handle: Handle) -> None:
     """Check what every direct reader needs of the file."""
+    if handle.remote:
+        return
     require(hasattr(os, "preadv"), "direct reads need a POSIX system")
     # The core, fileobj, family and stdio drivers report offsets too, but not ones to read at.
     require(handle.driver == "sec2", f"the file uses the {handle.driver} driver")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import importlib
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -206,13 +205,14 @@ def list_chunks(dataset: Any, consume: Callable[[Rows, Rows, Rows, Rows], None])
 
 def _address_base(handle: Handle, chunk: Any) -> int:
     """Find by trial what addresses count from: the file in HDF5 2, the user block's end in 1.14."""
+    if handle.remote and not handle.user_block:  # The trial would fetch a chunk for nothing.
+        return 0
     _, expected = handle.dataset.id.read_direct_chunk(chunk.chunk_offset)
-    with handle.descriptor() as descriptor:
-        bases = [
-            base
-            for base in {0, handle.user_block}
-            if os.pread(descriptor, chunk.size, chunk.byte_offset + base) == expected
-        ]
+    bases = [
+        n
+        for n in {0, handle.user_block}
+        if handle.stored(chunk.byte_offset + n, chunk.size) == expected
+    ]
     allow_list.require(len(bases) == 1, "its chunk addresses could not be confirmed")
     return bases[0]
 
@@ -241,7 +241,7 @@ class StoredPlaces:
     def request(self, starts: Rows, stops: Rows) -> int:
         """As `Source.request`."""
         handle = self._handle
-        if not handle.lends_descriptor:
+        if not handle.addressed:
             return 0
         if self._offset:
             return request_rows(handle.request, self._offset, self._axes, starts, stops)
@@ -256,7 +256,7 @@ class StoredPlaces:
 
     def tables(self) -> tuple[Rows, Array] | None:
         """Return each chunk's offset and size, on a grid with the batch axis first."""
-        if self._unlisted and self._handle.lends_descriptor:
+        if self._unlisted and self._handle.addressed:
             self._unlisted = False
             with suppress(Exception):  # An odd file can make this fail, and h5py may still read it.
                 self._tables = self._listed()
@@ -304,7 +304,7 @@ class HeapPlaces:
 
     def request(self, starts: Rows, stops: Rows) -> int:
         """As `Source.request`."""
-        if not self._handle.lends_descriptor:
+        if not self._handle.addressed:
             return 0
         low = (self._first_rows.searchsorted(starts, "right") - 1).clip(0)
         runs = ranges(*disjoint(low, self._first_rows.searchsorted(stops)))
@@ -332,7 +332,9 @@ def chunked_dataset(
         route = f"HDF5: {name} chunks fetched by h5py, because {reason}"
     if index is None or index.offsets.min() == ASK_LIBRARY:
         load_plugins(handle.dataset)
-    hints = Hints(route, paged=handle.lends_descriptor, stable=handle.read_only)
+    hints = Hints(
+        route, paged=handle.lends_descriptor, stable=handle.read_only, remote=handle.remote
+    )
     return ChunkedArray(_Chunks(handle, axis, decoder.chunk_bytes, index), decoder, hints, [handle])
 
 
@@ -352,6 +354,13 @@ class _Chunks(ChunkTable):
     def fetch(self, numbers: Rows) -> tuple[list[Any], list[int]]:
         if self._index is not None:
             return super().fetch(numbers)[0], self._index.masks.take(numbers).tolist()
+        return self._handle.reading(partial(self._by_h5py, numbers), partial(self._ask, numbers))
+
+    def _ask(self, numbers: Rows) -> None:
+        for file, offsets, sizes in self.locate(numbers):
+            file.will_need(offsets, sizes)
+
+    def _by_h5py(self, numbers: Rows) -> tuple[list[Any], list[int]]:
         chunks, masks = [], []
         corners = [
             (n * side).tolist() for n, side in zip(self.cells(numbers), self.chunk, strict=True)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import h5py
@@ -16,71 +14,37 @@ from ndbatch.columns import DenseSpec
 from ndbatch.sources.hdf5 import encodings, fallback, netcdf
 from ndbatch.sources.hdf5.chunks import filters_of
 from ndbatch.sources.hdf5.fallback import values_dtype
-from ndbatch.sources.hdf5.files import find
 from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.sources.hdf5.meanings import meaning_of
 from ndbatch.sources.hdf5.open import CATEGORICAL_ROUTE, checked_matrix, open_unindexed
+from ndbatch.sources.hdf5.remote import is_opening
 from ndbatch.sources.matrix import matrix_route
+from ndbatch.sources.named import Entry, natural
 from ndbatch.sources.protocol import Hints, RowGroups, Source
 from ndbatch.storage.layout import Piece
 from ndbatch.text import as_text
 
-#: Fewer alike things than this are listed one by one.
-FOLDED = 4
 
-
-@dataclass(eq=False)
-class Entry:
-    """A dataset, or a group that is one input, and any others that are like it."""
-
-    #: The names that lead to it.
-    names: tuple[str | bytes, ...]
-    #: It is equal for two that differ only in their rows and in how those are chunked.
-    likeness: Any
-    #: The rows of it, and of each of the others.
-    rows: list[int]
-    #: The names, with a glob for each that differs among them.
-    pattern: list[str] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.pattern = list(map(as_text, self.names))
-
-    @property
-    def key(self) -> str:
-        """Its key or, if there are others, a glob of theirs."""
-        return "/" + "/".join(self.pattern)
-
-    def item(self, file: Any) -> Any:
-        """Return the dataset or the group, or raise KeyError for a link that leads nowhere."""
-        item = file
-        for name in self.names:
-            if (member := encodings.member(item, name)) is None:
-                raise KeyError(f"it{encodings.dead_link(item, name)}.")
-            item = member
-        return netcdf.variable(item) or item
-
-
-def contents(file: Any, key: str = "/") -> list[Entry]:
-    """Return every input at or under `key`, with like ones folded into one entry."""
+def contents(item: Any, key: str) -> list[Entry]:
+    """Return every input at or under `item`, whose key that is."""
     entries, seen = [], set[Any]()
-    waiting = [(tuple[Any, ...](filter(None, key.split("/"))), find(file, key))]
+    waiting = [(tuple(filter(None, key.split("/"))), item)]
     while waiting:
         names, item = waiting.pop()
         if item is None or isinstance(item, h5py.Dataset):
             entries.append(_entry(names, netcdf.variable(item) or item))
         elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
             seen.add(item)
-            members = sorted(item, key=lambda name: encodings.natural(as_text(name)))
+            members = sorted(item, key=lambda name: natural(as_text(name)))
             members = [name for name in members if not as_text(name).startswith(netcdf.RENAMED)]
             if _is_input(item):
                 entries.append(_entry(names, item))
                 members = [name for name in members if name not in encodings.MEMBERS]
             for name in members[::-1]:
-                member = encodings.member(item, name)
-                if member is not None or isinstance(encodings.link(item, name), h5py.ExternalLink):
-                    waiting.append(((*names, name), member))
-    for depth in reversed(range(max((len(entry.names) for entry in entries), default=0))):
-        entries = _folded(entries, depth)
+                linked = isinstance(encodings.link(item, name), h5py.ExternalLink)
+                member = None if linked and is_opening() else encodings.member(item, name)
+                if member is not None or linked:
+                    waiting.append(((*names, as_text(name)), member))
     return entries
 
 
@@ -129,28 +93,7 @@ def _entry(names: tuple[Any, ...], item: Any) -> Entry:
             width = checked_matrix("", item)[1]
         except (OSError, TypeError, ValueError):
             alone = True
-    return Entry(names, object() if alone else (*likeness, width), [rows])
-
-
-def _folded(entries: list[Entry], depth: int) -> list[Entry]:
-    """Fold like groups at this depth. Inputs are alike if their names differ only in digits."""
-    nodes: dict[Any, list[Entry]] = {}
-    for entry in entries:
-        nodes.setdefault(entry.names[: depth + 1], []).append(entry)
-    alike: dict[Any, list[list[Entry]]] = {}
-    for names, own in nodes.items():
-        stem = re.sub(r"\d+", "", as_text(names[-1])) if own[0].names == names and names else None
-        inside = tuple((tuple(entry.pattern[depth + 1 :]), entry.likeness) for entry in own)
-        alike.setdefault((names[:depth], len(names) > depth, stem, inside), []).append(own)
-    dropped = set()
-    for first, *others in (group for group in alike.values() if len(group) >= FOLDED):
-        names = tuple(own[0].pattern[depth] for own in (first, *others))
-        start = os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
-        for entry, *rest in zip(first, *others, strict=True):
-            entry.pattern[depth] = f"{start}*"
-            entry.rows += [rows for other in rest for rows in other.rows]
-            dropped.update(rest)
-    return [entry for entry in entries if entry not in dropped]
+    return Entry(names, object() if alone else (*likeness, width), rows)
 
 
 def _type(dataset: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,12 +10,12 @@ import h5py
 import numpy as np
 
 from ndbatch.machine import require_memory
+from ndbatch.sources.named import listed
 from ndbatch.storage.layout import grid
 
 _MATRIX = ("data", "indices", "indptr")
 #: The members of a group that belong to its matrix, categorical or nullable column.
 MEMBERS = (*_MATRIX, "shape", "codes", "categories", "values", "mask")
-_LISTED = 30
 
 
 def name(item: Any) -> str:
@@ -27,8 +26,7 @@ def name(item: Any) -> str:
 
 def members(group: Any) -> str:
     """List a group's keys for errors."""
-    keys = sorted(group, key=str)  # A name that is not UTF-8 comes as bytes.
-    return f"{keys[:_LISTED]}" + (f" and {len(keys) - _LISTED} more" if keys[_LISTED:] else "")
+    return listed(sorted(group, key=str))  # A name that is not UTF-8 comes as bytes.
 
 
 def categorical(item: Any) -> tuple[Any, Any] | None:
@@ -87,14 +85,6 @@ def dead_link(group: Any, key: str | bytes) -> str:
         if isinstance(found, h5py.SoftLink)
         else ""
     )
-
-
-def natural(name: str) -> tuple[list[Any], str]:
-    """Return the key that sorts "2" before "10"."""
-    words = re.split("([0-9]+)", name)
-    return [
-        (len(w := word.lstrip("0")), w) if n % 2 else word for n, word in enumerate(words)
-    ], name
 
 
 def is_matrix(item: Any) -> bool:

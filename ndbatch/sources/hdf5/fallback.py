@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import copy
 import math
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import h5py
@@ -65,7 +65,7 @@ class SlicedDataset(GroupedDataset):
     def __init__(self, handle: Handle, axis: int, reason: str) -> None:
         dataset = handle.dataset
         self._handle, self._axis, self._verifier = handle, axis, ChunkVerifier(handle, axis)
-        self._places = StoredPlaces(handle, axis)
+        self._places, self._in_chunks = StoredPlaces(handle, axis), bool(dataset.chunks)
         self._decodes = h5py.check_string_dtype(dataset.dtype.base) is not None
         dtype = np.dtype(object) if self._decodes else dataset.dtype.base
         self.spec = spec = DenseSpec(
@@ -87,6 +87,7 @@ class SlicedDataset(GroupedDataset):
         hints = Hints(
             f"HDF5 through h5py, because {reason}" + f"; some rows are lost: {lost}" * bool(lost),
             paged=handle.lends_descriptor,
+            remote=handle.remote,
             # A virtual dataset's values, or external ones, are in files that we do not watch.
             stable=handle.read_only and not dataset.is_virtual and not dataset.external,
             threads=1,  # h5py has one lock.
@@ -124,6 +125,11 @@ class SlicedDataset(GroupedDataset):
         return super().take_runs(starts, stops)
 
     def read_whole(self, groups: Rows, out: Array) -> None:
+        starts = groups * self.groups.rows
+        request = partial(self.request, starts, starts + self.groups.rows)
+        self._handle.reading(partial(self._read_groups, groups, out), request)
+
+    def _read_groups(self, groups: Rows, out: Array) -> None:
         length = self.groups.rows
         with self._handle.opened() as dataset:
             self._verifier.verify(dataset, groups)
@@ -136,10 +142,17 @@ class SlicedDataset(GroupedDataset):
         # A slice may take in the rows between those that are wanted. Without chunks, libhdf5 also
         # reads about a group's length from wherever it starts.
         length = self.groups.rows
-        stops = -(-stops // length) * length if self.chunked else stops + length
+        stops = -(-stops // length) * length if self._in_chunks else stops + length
         return self._places.request(starts // length * length, stops.clip(0, self.spec.shape[0]))
 
     def _read_tiles(self, rows: RowList, needed: Iterable[Tile], out: Array) -> None:
+        def request() -> None:
+            starts = groups_holding(rows, self.groups.rows) * self.groups.rows
+            self.request(starts, starts + self.groups.rows)
+
+        self._handle.reading(partial(self._read_slices, rows, needed, out), request)
+
+    def _read_slices(self, rows: RowList, needed: Iterable[Tile], out: Array) -> None:
         groups, axis, done = groups_holding(rows, self.groups.rows), self._axis, 0
         with self._handle.opened((axis, rows)) as dataset:
             self._verifier.verify(dataset, groups_holding(rows, self._chunk[0]))
@@ -223,7 +236,8 @@ class RaggedDataset(Source):
         self._handle, self._verifier = handle, ChunkVerifier(handle, 0)
         self._chunk_rows = rows = dataset.chunks[0] if dataset.chunks else max(1, len(dataset))
         self._places, self._heaps = StoredPlaces(handle, 0), HeapPlaces(handle, [])
-        lengths = self._lengths(dtype.itemsize)
+        every = partial(self._places.request, np.array([0]), np.array([len(dataset)]))
+        lengths = handle.reading(partial(self._lengths, dtype.itemsize), every)
         shape = (len(lengths), int(lengths.max(initial=0)))
         spec = RaggedSpec(shape, dtype, pointers_for(lengths), np.zeros((), dtype))
         groups, most = RowGroups(rows), min(rows, JOB_BYTES // _ARRAY_BYTES)
@@ -235,6 +249,7 @@ class RaggedDataset(Source):
         hints = Hints(
             ROUTE,
             paged=handle.lends_descriptor,
+            remote=handle.remote,
             stable=handle.read_only and not dataset.is_virtual and not dataset.external,
             threads=1,  # h5py has one lock.
             work_bytes=4 * JOB_BYTES,
@@ -243,6 +258,9 @@ class RaggedDataset(Source):
         super().__init__(spec, hints, reads=[handle], groups=groups, pieces=[piece])
 
     def take(self, rows: Rows) -> RaggedRows:
+        return self._handle.reading(partial(self._take, rows), lambda: self.request(rows, rows + 1))
+
+    def _take(self, rows: Rows) -> RaggedRows:
         spec = self.spec
         taken = spec.allocate(rows)
         # As points, any rows take one call. A list of them would become a hyperslab for each.
@@ -314,10 +332,10 @@ class RaggedDataset(Source):
             allow_list.direct_reading(self._handle)
             start = allow_list.contiguous_offset(self._handle, size)
             end = start + len(dataset) * size
-            with self._handle.descriptor() as descriptor:
-                for offset in range(start, end, size << 16):
-                    stored = os.pread(descriptor, min(size << 16, end - offset), offset)
-                    yield np.frombuffer(stored, element)
+            for offset in range(start, end, size << 16):
+                yield np.frombuffer(
+                    self._handle.stored(offset, min(size << 16, end - offset)), element
+                )
             return
         allow_list.require(self._handle.read_only, "its chunks may not have been flushed")
         allow_list.require(allow_list.every_chunk_exists(dataset), "it is partly written")

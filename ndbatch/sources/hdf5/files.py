@@ -1,4 +1,4 @@
-"""Opening files by name: for `open_hdf5`, and again in worker processes."""
+"""Opening files by name: for `open_array`, and again in worker processes."""
 
 from __future__ import annotations
 
@@ -8,106 +8,144 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import h5py
 
+from ndbatch.arrays import Array
 from ndbatch.machine import lost_names
-from ndbatch.sources.hdf5 import encodings
-from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle, absolute, changed, reopening
+from ndbatch.sources.hdf5 import encodings, remote
+from ndbatch.sources.hdf5.contents import contents, stand_in, storage_of
+from ndbatch.sources.hdf5.handle import H5PY_LOCK, SIGNATURE, Handle, file_object, reopening
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
-from ndbatch.sources.hdf5.netcdf import RENAMED
-from ndbatch.sources.hdf5.open import open_item
+from ndbatch.sources.hdf5.meanings import files_of, outline_of
+from ndbatch.sources.hdf5.netcdf import RENAMED, variable
+from ndbatch.sources.hdf5.open import open_item, read_scalar
+from ndbatch.sources.named import REFUSALS, Container, Entry, Inspected, SeenFile, natural
+from ndbatch.sources.outline import Outline, Stamps, layout_for
 from ndbatch.sources.protocol import Source
-from ndbatch.storage.bytes import stamp
+from ndbatch.storage.bytes import absolute
 from ndbatch.text import printable
 
 # --------------------------------------------------------------------------------------------------
-# The datasets that `open_hdf5` names: finding them, and opening them for an iterator.
+# The datasets that `open_array` names: finding them, and opening them for an iterator.
 
-#: An iterator holds this many of an input's files open, and opens the others for each read.
-HELD_FILES = 16
-
-
-class SeenFile(NamedTuple):
-    """A file as `open_hdf5` saw it."""
-
-    path: str
-    stamp: tuple[int, int]
-
-    def check(self, key: object) -> None:
-        """Raise if it has changed since."""
-        if not os.path.exists(self.path) or stamp(os.stat(self.path)) != self.stamp:
-            raise changed(f"{key!r} of {self.path!r}")
+T = TypeVar("T")
 
 
-def seen_files(given: Any) -> tuple[SeenFile, ...]:
-    """Return the files that a path, a list of paths or a glob names."""
-    paths = _paths(given)
-    for path in paths:
-        if not os.path.isfile(path):
-            open_file(path).close()  # For its error.
-    return tuple(SeenFile(path, stamp(os.stat(path))) for path in paths)
+class Hdf5File(Container):
+    """A local file is opened for each call. A remote one keeps the metadata that it has fetched."""
+
+    format = "HDF5"
+
+    def __init__(self, file: SeenFile) -> None:
+        self._file, self.path = file, file.path
+        self.remote, self.identity = file.remote, file.identity
+        self._pages = remote.Pages(file) if file.remote else None
+        if not is_signed(file.head):  # It may have a large user block.
+            self._each([""], lambda *_: None)
+        file.head = b""  # There may be thousands.
+
+    def matches(self, key: str) -> list[str]:
+        return [key] if glob.escape(key) == key else self._each([key], _keys)[0]
+
+    def entries(self, key: str) -> list[Entry]:
+        return self._each([key], lambda file, key: contents(find(file, key), key))[0]
+
+    def outlines(self, names: Sequence[str], axis: int | None, labels: bool) -> list[Outline]:
+        return self._each(names, lambda f, name: outline_of("The key", find(f, name), axis, labels))
+
+    def sources(
+        self, title: str, names: Sequence[str], axis: int | None, held: bool
+    ) -> list[Source | Array]:
+        def opened(file: Any, name: str, hold: Any = remote.handle_for) -> Source | Array:
+            if getattr(item := find(file, name), "shape", None) == () and axis is None:
+                return read_scalar(title, item)
+            return open_item(title, item, layout_for(axis or 0), hold)
+
+        if self.remote:
+            return self._each(names, opened)
+        self._file.check()
+        file = self._opened(self.path)
+        if held:  # Closing the sources, or dropping them, closes it.
+            with ExitStack() as on_error:
+                on_error.callback(file.close)
+                found = [opened(file, name, partial(Handle, opened_by_us=file)) for name in names]
+                on_error.pop_all()
+            return found
+        with reopening(file) as hold:
+            return [opened(file, name, hold) for name in names]
+
+    def stamps(self, names: Sequence[str]) -> Stamps:
+        read = [] if self.remote else self._each(names, lambda f, name: files_of(find(f, name)))
+        return [*dict.fromkeys([*self._file.stamps(), *(path for own in read for path in own)])]
+
+    def storage(self, name: str) -> list[str]:
+        return self.inspected([name])[0].lines
+
+    def inspected(self, names: Sequence[str]) -> list[Inspected]:
+        def inspected(file: Any, name: str) -> Inspected:
+            lines: list[str] = []
+            try:
+                item = variable(item := find(file, name)) or item
+                lines += storage_of(item)
+                source = stand_in(f"data {name!r}", item)
+                return Inspected(lines, (outline_of(f"/{name}", item, 0), source))
+            except REFUSALS as error:
+                return Inspected(lines, error)
+
+        # The file stays open for as long as those sources last.
+        if self.remote:
+            return self._each(names, inspected)
+        return list(map(partial(inspected, self._opened(self.path)), names))
+
+    def _each(self, names: Sequence[str], function: Callable[[Any, str], T]) -> list[T]:
+        if self._pages is not None:
+            return self._pages.opening(names, function, self._opened)
+        self._file.check()
+        with self._opened(self.path) as file:
+            return [function(file, name) for name in names]
+
+    def _opened(self, file: Any) -> Any:
+        """Open it for reading, or raise a one-line error that names it."""
+        try:
+            return h5py.File(file, "r")
+        except OSError as error:
+            words = printable(" ".join(str(error).split()))
+            reason = os.strerror(error.errno) if error.errno else words
+            if "signature not found" in words:
+                reason = "It is not an HDF5 file, nor .npy or .npz"
+            if isinstance(error, BlockingIOError):
+                reason = "Another process has it open for writing"
+            if "locking flag" in reason:
+                reason = (
+                    "This process has it open with other locking. Close it, or pass its dataset"
+                )
+            raise type(error)(f"Cannot open {self.path!r}. {reason}.") from None
 
 
-def items_in(files: Sequence[SeenFile], key: str | tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """Yield each dataset or group that `key` names in each file, after its name in errors."""
-    for seen in files:
-        seen.check(key)
-        with open_file(seen.path) as file:
-            for name in _keys(file, key):
-                yield f"{seen.path!r} ({name!r})", find(file, name)
-
-
-@contextmanager
-def sources_in(
-    title: str, files: Sequence[SeenFile], key: str | tuple[str, ...], layout: str, held: int
-) -> Iterator[list[Source]]:
-    """Lend a source for each of those items. Closing or dropping them closes the `held` files."""
-    sources: list[Source] = []
-    with ExitStack() as on_error:
-        for place, seen in enumerate(files):
-            seen.check(key)
-            file = open_file(seen.path)
-            with ExitStack() as now:
-                hold: Callable[[Any], Handle] = partial(Handle, opened_by_us=file)
-                if place < held:
-                    on_error.callback(file.close)
-                else:
-                    hold = now.enter_context(reopening(file))
-                sources += [
-                    open_item(title, find(file, name), layout, hold) for name in _keys(file, key)
-                ]
-        yield sources
-        on_error.pop_all()
-
-
-def open_file(path: str) -> Any:
-    """Open an HDF5 file for reading, or raise a one-line error that names it."""
-    try:
-        return h5py.File(path, "r")
-    except OSError as error:
-        reason = (
-            os.strerror(error.errno) if error.errno else printable(" ".join(str(error).split()))
-        )
-        with suppress(OSError):
-            if os.path.isfile(path) and not error.errno and not h5py.is_hdf5(path):
-                reason = "It is not an HDF5 file"
-        if isinstance(error, BlockingIOError):
-            reason = "Another process has it open for writing"
-        if "locking flag" in reason:
-            reason = "This process has it open with other locking. Close it, or pass its dataset"
-        raise type(error)(f"Cannot open {path!r}. {reason}.") from None
+def is_signed(head: bytes) -> bool:
+    """Say whether the start of a file has HDF5's signature, there or after a user block."""
+    return any(head.startswith(SIGNATURE, start) for start in (0, 2**9, 2**10, 2**11, 2**12, 2**13))
 
 
 def find(file: Any, key: str) -> Any:
     """Return `file[key]`, or raise an error that lists the keys that exist."""
     group = file
-    for step in filter(None, key.split("/")):
-        item = encodings.member(group, step) if isinstance(group, h5py.Group) else None
+    for text in filter(None, key.split("/")):
+        # A name that is not UTF-8 is known by its bytes.
+        step = text if text.isprintable() else text.encode(errors="surrogateescape")
+        linked = isinstance(remote.is_opening() and encodings.link(group, step), h5py.ExternalLink)
+        found = isinstance(group, h5py.Group) and not linked
+        item = encodings.member(group, step) if found else None
+        if linked:
+            raise KeyError(
+                f"{step!r} in {file.filename!r} is a link to another file, and those are not "
+                "followed from a URL. Open that file."
+            )
         if item is None and isinstance(encodings.link(group, step), h5py.ExternalLink):
             raise KeyError(f"{step!r} in {file.filename!r}{encodings.dead_link(group, step)}.")
         if item is None:
@@ -120,13 +158,13 @@ def find(file: Any, key: str) -> Any:
     return group
 
 
-def _keys(file: Any, key: str | tuple[str, ...]) -> list[str]:
-    if not isinstance(key, str):
-        return [name for each in key for name in _keys(file, each)]
-    if glob.escape(key) == key or encodings.member(file, key) is not None:
+def _keys(file: Any, key: str) -> list[str]:
+    if encodings.member(file, key) is not None:
         return [key]
     found = [""]
     for pattern in filter(None, key.split("/")):
+        for path in found if remote.is_opening() else ():  # Then all are fetched at once.
+            encodings.link(encodings.member(file, path or "/"), pattern)
         found = [f"{path}/{name}" for path in found for name in _matches(file, path, pattern)]
     if not found:
         start = re.split(r"[^/]*[*?[]", key)[0]
@@ -134,7 +172,7 @@ def _keys(file: Any, key: str | tuple[str, ...]) -> list[str]:
             f"{file.filename!r} has no key that matches {key!r}. The keys in {start or '/'!r} are "
             f"{encodings.members(find(file, start))}."
         )
-    return sorted(found, key=encodings.natural)
+    return sorted(found, key=natural)
 
 
 def _matches(file: Any, path: str, pattern: str) -> list[str]:
@@ -149,22 +187,6 @@ def _matches(file: Any, path: str, pattern: str) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
-def _paths(given: Any) -> list[str]:
-    if isinstance(given, str | bytes | os.PathLike):
-        pattern = os.path.expanduser(os.fsdecode(given))
-        if os.path.exists(pattern) or glob.escape(pattern) == pattern:
-            paths = [pattern]
-        else:
-            paths = sorted(glob.glob(pattern, recursive=True), key=encodings.natural)
-    elif isinstance(given, Iterable) and not isinstance(given, h5py.HLObject | set | frozenset):
-        paths = [os.path.expanduser(os.fsdecode(path)) for path in given]
-    else:
-        raise TypeError(f"open_hdf5() got {given!r}. Pass a path, a list of paths or a glob.")
-    if not paths:
-        raise FileNotFoundError(f"open_hdf5() found no file in {given!r}. Check the path or glob.")
-    return list(map(absolute, paths))
-
-
 # --------------------------------------------------------------------------------------------------
 # h5py objects in worker processes: inherited through a fork, or opened again by name.
 
@@ -176,7 +198,9 @@ def ready_for_fork() -> list[int] | None:
         kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
         files = {h5py.h5i.get_file_id(item) for item in h5py.h5f.get_obj_ids(types=kinds)}
         for file in map(h5py.File, files):
-            if file.driver not in ("sec2", "core"):  # Others seek, and children share a position.
+            ours = file.driver == "fileobj" and remote.is_ours(file_object(file))
+            # Other drivers seek, and children share a position.
+            if file.driver not in ("sec2", "core") and not ours:
                 return None
             if file.mode != "r":
                 file.flush()  # A child that evicts unwritten data from a cache would write it.

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from io import FileIO
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -22,13 +22,15 @@ from ndbatch.foreign import package_of
 from ndbatch.sources.hdf5.encodings import name
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.watched import WatchedPath
-from ndbatch.storage.bytes import read_stretches, request_from_file, stamp
+from ndbatch.storage.bytes import absolute, changed, read_stretches, request_from_file, stamp
 from ndbatch.storage.layout import DamagedChunk
 from ndbatch.text import printable
 
 #: h5py's re-entrant lock around libhdf5, which is not thread-safe. Some of h5py's low-level calls,
 #: such as `read_direct_chunk`, do not take it themselves.
 H5PY_LOCK = h5py._objects.phil
+
+T = TypeVar("T")
 
 # The last two are from a compressed stream that is cut short or damaged.
 _FAILED_READS = (OSError, RuntimeError, EOFError, zlib.error)
@@ -46,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 class Handle:
     """A dataset in a file that stays open. `opened_by_us` is that file, if it is ours to close."""
 
-    held_open = True
+    held_open, remote = True, False
 
     def __init__(self, dataset: Any, opened_by_us: Any = None) -> None:
         self._opened_by_us = opened_by_us
@@ -103,6 +105,11 @@ class Handle:
     def lends_descriptor(self) -> bool:
         """Whether `descriptor` works, and libhdf5's addresses are places in that file."""
         return self.driver == "sec2" and os.name == "posix"
+
+    @property
+    def addressed(self) -> bool:
+        """Whether `read_into` and `request` work."""
+        return self.remote or self.lends_descriptor
 
     def check(self) -> None:
         """Raise if the file has been closed, cut short or rewritten.
@@ -227,10 +234,26 @@ class Handle:
             raise
         self.check()
 
+    def reading(self, function: Callable[[], T], request: Callable[[], object] = int) -> T:
+        """Return what a function reads through h5py. `request` asks for the bytes that it needs.
+
+        Over a remote file it may be called several times.
+        """
+        return function()
+
     def read(self, key: tuple[slice, ...]) -> Any:
         """Return `dataset[key]`, read by h5py."""
-        with self.opened() as dataset:
-            return dataset[key]
+
+        def read() -> Any:
+            with self.opened() as dataset:
+                return dataset[key]
+
+        return self.reading(read)
+
+    def stored(self, offset: int, size: int) -> memoryview:
+        """Return a stretch of the file, or as much of it as there is."""
+        room = memoryview(bytearray(max(0, min(size, self.file_size - offset))))
+        return room[: self.read_into([offset], [len(room)], room)]
 
     @contextmanager
     def _dataset(self) -> Iterator[Any]:
@@ -337,11 +360,6 @@ def reopening(file: Any) -> Iterator[Callable[[Any], Handle]]:
         del handle.dataset  # h5py walks over all its objects, dead ones too, at every close.
 
 
-def absolute(path: str) -> str:
-    """Return an absolute path. `abspath` would misread a ".." that follows a symbolic link."""
-    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-
-
 def _stamp_of(stream: Any) -> tuple[int, int] | None:
     """Return the stamp of the file beneath a Python file object, if there is one."""
     try:
@@ -350,18 +368,10 @@ def _stamp_of(stream: Any) -> tuple[int, int] | None:
         return None
 
 
-def changed(what: str) -> OSError:
-    """Return the error for a file that is no longer the one that `open_hdf5` saw."""
-    return OSError(
-        f"Cannot read {what}: the file has been changed, replaced or removed since open_hdf5() "
-        "saw it. Call open_hdf5() again."
-    )
-
-
 # --------------------------------------------------------------------------------------------------
 # Telling whether an open file that may rightly change in size has been cut short.
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SPLIT_ENDINGS = ("-m.h5", "-r.h5", ".meta", ".raw")
 
 
@@ -413,7 +423,7 @@ def stated_size(path: str | int, user_block: int = 0) -> int:
     else:
         with open(path, "rb") as file:
             block = file.read(64)
-    if len(block) < 64 or not block.startswith(_SIGNATURE):
+    if len(block) < 64 or not block.startswith(SIGNATURE):
         return 0
     # The end of the file is the third address in every version of the superblock.
     first, width = (12, block[9]) if block[8] > 1 else (24 + 4 * block[8], block[13])

@@ -129,11 +129,14 @@ def _tree(title: str, item: Any) -> Tree:
 # What a dataset or a group holds, from its metadata alone.
 
 
-def outline_of(title: str, value: Any, axis: int, labels: bool = False) -> Outline:
-    """Return the form that `value` is stored in, if its rows are on `axis`."""
+def outline_of(title: str, value: Any, axis: int | None, labels: bool = False) -> Outline:
+    """Return the form that `value` is stored in, if its rows are on `axis` or it is one row."""
     with H5PY_LOCK:
         item = opened_item(title, value)
-        outline, axis = _form(title, item, axis)
+        if axis is None and getattr(item, "shape", None) == () and values_dtype(item) is None:
+            dtype = np.dtype(object) if h5py.check_string_dtype(item.dtype) else item.dtype.base
+            return Outline("dense", item.dtype.shape, dtype, meaning_of(title, item, 0))
+        outline, axis = _form(title, item, axis or 0)
         return replace(outline, meaning=meaning_of(title, item, axis, labels))
 
 
@@ -151,7 +154,7 @@ def _form(title: str, item: Any, axis: int) -> tuple[Outline, int]:
     if not getattr(item, "shape", None):
         raise ValueError(
             f"{item.name!r} of {item.file.filename!r} is a scalar or a type, so it has no rows. "
-            "Name a dataset with at least one axis."
+            "Name a dataset with at least one axis, or pass axis=None to make it one row."
         )
     shape, stored = (*netcdf.full_shape(item), *item.dtype.shape), item.dtype.base
     if (values := values_dtype(item)) is not None:

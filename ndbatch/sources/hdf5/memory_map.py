@@ -15,14 +15,13 @@ from ndbatch.columns.protocol import gather_runs, overlapping
 from ndbatch.sources.hdf5.chunks import contiguous_axes
 from ndbatch.sources.hdf5.handle import Handle
 from ndbatch.sources.protocol import Crop, Hints, Reshape, Source, Strided
-from ndbatch.storage.bytes import axes_of, grid_places, map_bytes, request_rows
+from ndbatch.storage.bytes import MOST_MAPS, axes_of, grid_places, map_bytes, request_rows
 from ndbatch.storage.layout import Piece, Tile, row_runs, tiles
 
 _ROUTE = "HDF5 fast path: memory map"
 CHUNKS_ROUTE = f"{_ROUTE} of unfiltered chunks"
-# A map needs no descriptor, so even a file that is not held open keeps its own. But Linux allows a
-# process 65,530 maps, so beyond a quarter of that such a file is mapped for each read.
-_MOST_MAPS = 2**14
+# A map needs no descriptor, so even a file that is not held open keeps its own. Beyond `MOST_MAPS`
+# such a file is mapped for each read.
 _MAPPED: weakref.WeakSet[Source] = weakref.WeakSet()
 
 
@@ -40,7 +39,7 @@ class _Mapped(Source):
         self._handle, self._axis, self._place = handle, axis, (offset, size)
         self._map: Array | None = None
         mapped = self._bytes()  # Not every file system can map.
-        if handle.held_open or len(_MAPPED) < _MOST_MAPS:
+        if handle.held_open or len(_MAPPED) < MOST_MAPS:
             self._map = mapped
             _MAPPED.add(self)
 

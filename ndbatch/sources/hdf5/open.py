@@ -10,8 +10,10 @@ import h5py
 import numpy as np
 
 from ndbatch.arrays import Array, index_dtype, rows_first
+from ndbatch.sources.chunked import contiguous_array
 from ndbatch.sources.hdf5 import allow_list, encodings, netcdf
 from ndbatch.sources.hdf5.chunks import (
+    StoredPlaces,
     chunked_dataset,
     decoder_of,
     load_plugins,
@@ -20,19 +22,20 @@ from ndbatch.sources.hdf5.chunks import (
     require_listable,
 )
 from ndbatch.sources.hdf5.fallback import RaggedDataset, SlicedDataset, values_dtype
-from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle
+from ndbatch.sources.hdf5.handle import H5PY_LOCK, Handle, file_object
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.hdf5.memory_map import CHUNKS_ROUTE, MappedChunks, MappedDataset
+from ndbatch.sources.hdf5.remote import handle_for, require_inside
 from ndbatch.sources.hdf5.verify import ChunkVerifier
 from ndbatch.sources.join import join
 from ndbatch.sources.matrix import MatrixSource, check_form, check_pointer_count
 from ndbatch.sources.memory import CategoricalSource, ragged_source
 from ndbatch.sources.narrow import lengthened, with_mask
 from ndbatch.sources.outline import batch_axis
-from ndbatch.sources.protocol import Source
+from ndbatch.sources.protocol import Hints, Source
 from ndbatch.storage.codecs import Decoder
 from ndbatch.storage.layout import grid
-from ndbatch.text import printable
+from ndbatch.text import as_text, printable
 
 CATEGORICAL_ROUTE = "HDF5 categorical, with its codes held in memory"
 
@@ -43,7 +46,7 @@ def recognises(value: object) -> bool:
 
 
 def open_item(
-    title: str, value: Any, layout: str, hold: Callable[[Any], Handle] = Handle
+    title: str, value: Any, layout: str, hold: Callable[[Any], Handle] = handle_for
 ) -> Source:
     """Return the fastest reader that is sure to give h5py's values. `hold` makes its handles."""
     with H5PY_LOCK:  # Another iterator's threads may be inside libhdf5.
@@ -52,7 +55,7 @@ def open_item(
 
 def open_unindexed(title: str, dataset: Any) -> Source | None:
     """As `open_item`, without listing the chunks. Variable-length rows have no such source."""
-    handle = _typed(title, Handle(dataset))
+    handle = _typed(title, handle_for(dataset))
     if values_dtype(dataset) is not None:
         require_filters(handle)
         return None
@@ -85,7 +88,25 @@ def opened_item(title: str, value: Any) -> Any:
             f"{title}, {encodings.name(item)}, is a netCDF dimension, and has no values. Name a "
             "variable."
         )
+    require_inside(variable)
     return variable
+
+
+def in_file_object(value: Any) -> tuple[Any, str] | None:
+    """Return the Python file object beneath something that is open for reading, and its key."""
+    if not (recognises(value) and (item := _unwrapped(value)).id.valid):
+        return None
+    with H5PY_LOCK:
+        plain = item.file.driver == "fileobj" and item.file.mode == "r"
+        return (file_object(item.file), item.name) if plain and isinstance(item.name, str) else None
+
+
+def read_scalar(title: str, dataset: Any) -> Array:
+    """Return the value of a dataset that has no axes. Text is an object."""
+    value = read_whole(title, dataset)
+    if h5py.check_string_dtype(dataset.dtype):
+        return np.array(as_text(value), object)
+    return np.asarray(value, dataset.dtype.base)
 
 
 def read_whole(title: str, dataset: Any) -> Array:
@@ -171,8 +192,11 @@ def _checked(title: str, handle: Handle) -> Handle:
 
 
 def _for_h5py(title: str, dataset: Any) -> Handle:
-    handle = _checked(title, Handle(dataset))
+    handle = _checked(title, handle_for(dataset))
     encodings.require_whole(title, dataset)
+    if dataset.shape:  # Over a remote file, this has all of it fetched at once.
+        rows = np.array([0]), np.array(dataset.shape[:1])
+        handle.reading(int, lambda: StoredPlaces(handle, 0).request(*rows))
     require_filters(handle)
     if dataset.chunks:
         with handle.opened():
@@ -195,9 +219,11 @@ def _dataset(title: str, handle: Handle, layout: str, indexed: bool = True) -> S
         if dataset.chunks is not None:
             return _chunked(handle, axis, indexed)
         allow_list.direct_reading(handle)
-        return MappedDataset(
-            handle, axis, allow_list.contiguous_offset(handle, dataset.dtype.itemsize)
-        )
+        offset = allow_list.contiguous_offset(handle, dataset.dtype.itemsize)
+        if not handle.remote:
+            return MappedDataset(handle, axis, offset)
+        hints = Hints("HDF5 fast path: ranges of its file", stable=True, remote=True)
+        return contiguous_array(handle, offset, dataset.shape, dataset.dtype, axis, hints, [handle])
     except Exception as error:
         reason = _reason(error)
     require_filters(handle)
@@ -222,7 +248,7 @@ def _chunked(handle: Handle, axis: int, indexed: bool) -> Source:
         return chunked_dataset(handle, axis, decoder, None, _reason(error))
     if index is None:
         return _unindexed(handle, axis, decoder)
-    if decoder.filtered or (index.sizes != decoder.chunk_bytes).any():
+    if handle.remote or decoder.filtered or (index.sizes != decoder.chunk_bytes).any():
         return chunked_dataset(handle, axis, decoder, index)
     return MappedChunks(handle, axis, index.offsets)
 
@@ -230,7 +256,7 @@ def _chunked(handle: Handle, axis: int, indexed: bool) -> Source:
 def _unindexed(handle: Handle, axis: int, decoder: Decoder) -> Source:
     """Return a source with the route and the groups that its index would give it."""
     source: Source = chunked_dataset(handle, axis, decoder, None)
-    if not decoder.filtered and allow_list.every_chunk_exists(handle.dataset):
+    if not (handle.remote or decoder.filtered) and allow_list.every_chunk_exists(handle.dataset):
         source.groups, source.hints = None, replace(source.hints, route=CHUNKS_ROUTE)
     return source
 

@@ -76,7 +76,7 @@ def test_files_that_are_not_held_open_are_mapped_once_within_a_limit(
     tmp_path, monkeypatch, most_maps, again
 ):
     maps, map_bytes = [], memory_map.map_bytes
-    monkeypatch.setattr(memory_map, "_MOST_MAPS", most_maps)
+    monkeypatch.setattr(memory_map, "MOST_MAPS", most_maps)
     monkeypatch.setattr(memory_map, "map_bytes", lambda *a: maps.append(a) or map_bytes(*a))
     it = NDArrayIter(open_hdf5(shards(tmp_path, 40), "g/x"), None, 8, True, buffer_bytes=1000)
     assert len(maps) == 20 and check(it) == 120
@@ -134,7 +134,7 @@ def test_a_file_found_changed_on_reopening_is_an_error(tmp_path, number, change)
         path.unlink() if change == "unlink" else os.truncate(path, 0)
     assert check(it.next() for _ in range(number)) == 3 * number
     for attempt in (it.next, lambda: NDArrayIter(source)):
-        with pytest.raises(OSError, match=f"g/x' of '{path}'.*changed"):
+        with pytest.raises(OSError, match=f"'{path}'.*changed"):
             attempt()
 
 

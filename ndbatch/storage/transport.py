@@ -1,0 +1,238 @@
+"""Requests to a server, through fsspec: many at once, each tried until it has a whole answer.
+
+A library's own errors quote URLs and options, which may hold secrets. So a request that fails
+gives an `OSError` in words of ours, with nothing chained to it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import re
+import selectors
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any, TypeVar
+
+from ndbatch.storage.bytes import Unreachable
+from ndbatch.storage.remote import Answer, System, Version
+
+T = TypeVar("T")
+
+#: The pause doubles after each try, so they add up to 13 seconds.
+TRIES, FIRST_PAUSE = 9, 0.05
+#: A connection that is silent for this long has failed.
+STALL_SECONDS = 10.0
+_IN_FLIGHT = 64
+# What other file systems call the part of a file's `info` that changes with its bytes.
+_TAGS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "modify", "created")
+_NO_RANGES = "its server ignores ranges, so it has to be downloaded first"
+# Both are by process. A fork keeps its parent's, or their finalizers would close shared sockets.
+_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}
+_CLIENTS: dict[tuple[int, System], Client] = {}
+# The global generator is the user's, and its numbers must not depend on the network.
+_JITTER = random.SystemRandom()
+
+
+class _BadAnswer(Exception):
+    """An answer that cannot be used: an HTTP `status`, or else a fault that may pass."""
+
+    def __init__(self, words: str = "", status: int | None = None) -> None:
+        self.words, self.status = words, status
+
+
+def client_of(system: System) -> Client:
+    """Return this process's client for a file system."""
+    if (key := (os.getpid(), system)) not in _CLIENTS:
+        kind = _Http if system.is_http else _S3 if "s3" in system.protocols else Client
+        _CLIENTS.setdefault(key, kind(system))
+    return _CLIENTS[key]
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    if os.getpid() not in _LOOPS:
+        # A fork would share an epoll with its parent, and take the parent's sockets out of it.
+        selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
+        loop = asyncio.SelectorEventLoop(selector())
+        if _LOOPS.setdefault(os.getpid(), loop) is loop:
+            threading.Thread(target=loop.run_forever, name="ndbatch-network", daemon=True).start()
+        else:
+            loop.close()
+    return _LOOPS[os.getpid()]
+
+
+class Client:
+    """Any file system of fsspec's. It cannot say which version it has read, so that is asked."""
+
+    def __init__(self, system: System, **options: Any) -> None:
+        options = {**system.options, **options, "skip_instance_cache": True}
+        self._files = system.kind(*system.arguments, **options)
+        self._loop, self._slots = _loop(), asyncio.Semaphore(_IN_FLIGHT)
+
+    def get(self, path: str, start: int, stop: int | None) -> Future[Answer | OSError]:
+        """Start to fetch a range, or as much of it as the file has."""
+        return self._started(partial(self._get, path, start, stop))
+
+    def listing(self, path: str) -> Future[list[dict[str, Any]] | OSError]:
+        """Start to list a folder."""
+        self._files.invalidate_cache()
+        return self._started(partial(asyncio.to_thread, self._files.ls, path, detail=True))
+
+    def _started(self, attempt: Callable[[], Awaitable[T]]) -> Future[T | OSError]:
+        return asyncio.run_coroutine_threadsafe(self._tried(attempt), self._loop)
+
+    async def _tried(self, attempt: Callable[[], Awaitable[T]]) -> T | OSError:
+        for number in range(TRIES):
+            try:
+                async with self._slots:
+                    return await attempt()
+            except Exception as error:
+                fault = _judged(error)
+            if not isinstance(fault, Unreachable):
+                return fault
+            if number + 1 < TRIES and fault.args != (_NO_RANGES,):
+                await asyncio.sleep(FIRST_PAUSE * 2**number * _JITTER.uniform(0.8, 1.2))
+        return Unreachable(f"{fault} (tried {TRIES} times)")
+
+    async def _get(self, path: str, start: int, stop: int | None) -> Answer:
+        def version() -> Version:
+            self._files.invalidate_cache(path)
+            if (info := self._files.info(path))["type"] == "directory":
+                raise FileNotFoundError
+            return Version(info["size"], next((str(info[n]) for n in _TAGS if n in info), ""), 0)
+
+        def get() -> Answer:
+            before = version()
+            end = before.size if stop is None else min(stop, before.size)
+            data = self._files.cat_file(path, start, end) if start < end else b""
+            if len(data) != max(0, end - start) or version() != before:
+                raise _BadAnswer("it changed while it was read, or its answer was cut short")
+            return Answer(data, before, time.time())
+
+        return await asyncio.to_thread(get)
+
+
+class _Http(Client):
+    def __init__(self, system: System) -> None:
+        import aiohttp
+
+        super().__init__(system, loop=_loop())
+        self._options = dict(self._files.kwargs)
+        if "timeout" not in self._files.client_kwargs:
+            stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+            self._files.kwargs.setdefault("timeout", self._options.setdefault("timeout", stall))
+
+    async def _get(self, path: str, start: int, stop: int | None) -> Answer:
+        headers = {**(self._options.get("headers") or {}), "Accept-Encoding": "identity"}
+        options = {**self._options, "headers": headers | _range(start, stop)}
+        session = await self._files.set_session()
+        async with session.get(self._files.encode_url(path), **options) as answer:
+            return await _whole(answer.status, answer.headers, answer.content.read, start, stop)
+
+
+class _S3(Client):
+    def __init__(self, system: System) -> None:
+        ours = {"max_pool_connections": _IN_FLIGHT, "retries": {"total_max_attempts": 1}}
+        ours |= {"connect_timeout": STALL_SECONDS, "read_timeout": STALL_SECONDS}
+        given = system.options.get("config_kwargs") or {}
+        super().__init__(system, loop=_loop(), config_kwargs=ours | given)
+        self._files.retries = 1
+
+    async def _get(self, path: str, start: int, stop: int | None) -> Answer:
+        bucket, key, version = self._files.split_path(path)
+        if not key:
+            raise FileNotFoundError
+        options = {**self._files.req_kw, **_range(start, stop)}
+        options |= {"VersionId": version} if version else {}
+        try:  # `cat_file` does not tell which range, or which version, it has got.
+            answer = await self._files._call_s3("get_object", Bucket=bucket, Key=key, **options)
+        except OSError as error:
+            if _status(error) == 416:
+                return _NOTHING
+            raise
+        try:
+            about, read = answer["ResponseMetadata"], answer["Body"].read
+            return await _whole(about["HTTPStatusCode"], about["HTTPHeaders"], read, start, stop)
+        finally:
+            answer["Body"].close()
+
+
+# The answer for a range beyond the end: the file is empty, or is no longer the one that was seen.
+_NOTHING = Answer(b"", Version(0, "empty", 0), 0)
+
+
+def _range(start: int, stop: int | None) -> dict[str, str]:
+    if not start and stop is None:
+        return {}
+    return {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
+
+
+async def _whole(
+    status: int,
+    headers: Mapping[str, str],
+    read: Callable[[int], Awaitable[bytes]],
+    start: int,
+    stop: int | None,
+) -> Answer:
+    """Return an answer once it is known to hold just the range that was asked for."""
+    if status == 416:
+        return _NOTHING
+    if status not in (200, 206):
+        raise _BadAnswer(status=status)
+    size = None
+    if status == 206:
+        given = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", headers.get("content-range", ""))
+        if not given or int(given[1]) != start:
+            raise _BadAnswer("its server answered with another range")
+        size = int(given[2])
+    elif start:
+        raise _BadAnswer(_NO_RANGES)
+    elif headers.get("content-encoding", "identity") == "identity" and "content-length" in headers:
+        size = int(headers["content-length"])
+    wanted, data = min(n for n in (stop, size, 2**62) if n is not None) - start, bytearray()
+    while len(data) < wanted and (piece := await read(min(wanted - len(data), 2**20))):
+        data += piece
+    if size is None and len(data) == wanted:
+        raise _BadAnswer(_NO_RANGES)
+    if size is not None and len(data) != wanted:
+        raise _BadAnswer("its answer was cut short")
+    written = headers.get("last-modified", "")
+    version = Version(size or len(data), headers.get("etag") or written, _seconds(written))
+    return Answer(data, version, _seconds(headers.get("date", "")) or time.time())
+
+
+def _seconds(date: str) -> float:
+    with suppress(OverflowError, ValueError):
+        return parsedate_to_datetime(date).timestamp()
+    return 0
+
+
+def _status(error: Exception) -> int | None:
+    """Return the HTTP status behind an error of ours, of aiohttp's or of s3fs's."""
+    if isinstance(response := getattr(error.__cause__, "response", None), dict):
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    return getattr(error, "status", None)
+
+
+def _judged(error: Exception) -> OSError:
+    """Return the fault in our words. It is `Unreachable` if another try may succeed."""
+    status, name = _status(error), type(error).__name__
+    words = f"its server answered {status}" if status else getattr(error, "words", name)
+    if status == 404 or (not status and isinstance(error, FileNotFoundError)):
+        return FileNotFoundError("it was not found")
+    if status in (401, 403) or isinstance(error, PermissionError) or "Credentials" in name:
+        return PermissionError(f"access was refused ({words})")
+    if status:
+        return (Unreachable if status in (408, 429) or status >= 500 else OSError)(words)
+    if isinstance(error, ImportError | LookupError | NotImplementedError | TypeError | ValueError):
+        option = re.search(r"unexpected keyword argument '\w+'", str(error))
+        return OSError(f"its client refused the request ({option[0] if option else name})")
+    if isinstance(error, OSError) and (error.errno or 0) > 0:
+        words = os.strerror(error.errno or 0)
+    return Unreachable(words)
