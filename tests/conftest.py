@@ -8,6 +8,7 @@ import h5py
 import pytest
 
 from ndbatch.stats import COUNTERS, Counters
+from tests.remote.server import Server
 from tests.support import WORKERS
 
 # Before JAX starts: four host devices to shard over, and no claim on a whole GPU.
@@ -76,3 +77,10 @@ def unbatched():
     token = COUNTERS.set(counters := Counters())
     yield counters
     COUNTERS.reset(token)
+
+
+@pytest.fixture
+def server(tmp_path):
+    """An HTTP server for `tmp_path`."""
+    with Server(tmp_path) as running:
+        yield running

@@ -14,7 +14,7 @@ import numpy as np
 from ndbatch.arrays import Array, Rows
 from ndbatch.sources.outline import Outline, Stamps
 from ndbatch.sources.protocol import Source
-from ndbatch.storage.bytes import LocalFile, changed, request_from_file, stamp
+from ndbatch.storage.bytes import changed, request_from_file, stamp
 from ndbatch.storage.remote import RemoteFile
 
 #: An iterator holds this many of an input's files open, and opens the others for each read.
@@ -57,10 +57,17 @@ class SeenFile:
 
     def read_into(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> int:
         """As `Bytes.read_into`."""
+        done = 0
         try:
-            return LocalFile(self.path).read_into(offsets, sizes, out)
+            with open(self.path, "rb") as file:
+                for offset, size in zip(offsets, sizes, strict=True):
+                    file.seek(offset)
+                    done += (count := file.readinto(out[done : done + size]))
+                    if count < size:
+                        break
         finally:
             self.check()
+        return done
 
     def will_need(self, offsets: Sequence[int], sizes: Sequence[int]) -> int:
         """As `Bytes.will_need`."""

@@ -358,6 +358,6 @@ class _Raw(io.RawIOBase):
         return self._position
 
     def readinto(self, room: Any) -> int:
-        size = max(0, min(len(room), self._file.size - self._position))
-        self._position += (count := self._file.read_into([self._position], [size], room[:size]))
+        room = memoryview(room)[: max(0, self._file.size - self._position)]
+        self._position += (count := self._file.read_into([self._position], [len(room)], room))
         return count

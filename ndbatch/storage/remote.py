@@ -110,6 +110,7 @@ class Location:
             return cls.within(files, path)
         except ImportError as error:
             lacking = getattr(error.__cause__, "name", None) or error.name or "fsspec"
+            lacking = lacking.partition(".")[0]
             fault: Exception = ModuleNotFoundError(
                 f"{without_secrets(url)!r} needs {lacking}, which is not installed. Run `pip "
                 f"install {lacking}`. ndbatch's extra `remote` has all that HTTP and S3 need.",
