@@ -52,8 +52,9 @@ _SPAN_ROWS = 2**16
 _PLANNED_BYTES = 64
 # The threads drain at the end of a span, so it holds at least this many blocks for each.
 _BLOCKS_A_THREAD = 32
-# A thread that reads from a server mostly waits, so there are this many whatever the cores.
-_REMOTE_THREADS = 24
+# Requests to a server get half of the working memory and this share of an idle buffer, up to
+# what fills a fast network. Some threads wait for them, so there are a few more than cores.
+_FETCHING_SHARE, _MOST_FETCHING_BYTES, _WAITING_THREADS = 3 / 4, 2**26, 4
 # A part that uses a group this often on average needs nearly every one.
 _CERTAIN_USES = 3
 # Larger jobs spend less of their time on calls and under the GIL, and take working memory in step.
@@ -154,7 +155,7 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
     for field in fields:
         row_maps.setdefault(field.view.source, {})[field.view.row_map] = None
     sources = list(row_maps)
-    threads = _threads(sources, limits, _work_room(buffer_bytes))
+    threads = _threads(sources, limits)
     needs = [
         _measured(RowsNeeded(source, tuple(own)), plan, threads, buffer_bytes)
         for source, own in row_maps.items()
@@ -217,11 +218,10 @@ def _with_stores(
     in_scratch = bool(dealt) or Way.KEEP_IN_SCRATCH in choice.ways
     memory = choice.memory // 2 if held and in_scratch else choice.memory
 
-    # Where every row is kept the rest of the buffer is idle, and half of it hides a server's delay.
-    fetching = any(source.hints.remote for source in dear) and not (held or dealt)
-    if fetching:
-        work_room = _work_room(buffer_bytes) + (memory := memory // 2)
-        threads = _threads([each.source for each in budget.inputs], limits, work_room)
+    remote = sum(source.hints.remote for source in dear)
+    idle = int(_FETCHING_SHARE * memory) if remote and not (held or dealt) else 0
+    memory -= idle
+    fetching_bytes = min(_work_room(buffer_bytes) // 2 + idle, _MOST_FETCHING_BYTES)
 
     row_bytes = sum(each.row_bytes for each in held)
     if held and 2 * plan.batch_rows * row_bytes > memory:
@@ -245,10 +245,9 @@ def _with_stores(
         scan_rows = max(1, scan_rows // span_rows) * span_rows
     for each, way, own, stored in zip(budget.inputs, choice.ways, sizes, kept, strict=True):
         needs, boxes, size, reach = each.needs, each.boxes, own.all_bytes, rows
-        if fetching and needs.source.hints.remote:
-            needs = replace(needs, job_bytes=_job_bytes(needs.source, work_room // max(1, threads)))
-        if way in (Way.KEEP, Way.KEEP_IN_SCRATCH) and needs.source.hints.remote:
-            needs = replace(needs, merged=_merged_groups(needs, plan))
+        if needs.source.hints.remote:
+            merged = _merged_groups(needs, plan) if way in (Way.KEEP, Way.KEEP_IN_SCRATCH) else 1
+            needs = replace(needs, merged=merged, fetching_bytes=fetching_bytes // remote)
         if way in (Way.KEEP_IN_SCRATCH, Way.PILES):
             needs = replace(needs, step_bytes=memory // (_STEP_COPIES * max(1, threads)))
             boxes = needs.boxes()
@@ -297,12 +296,9 @@ def _measured(needs: RowsNeeded, plan: Plan, threads: int, buffer_bytes: int) ->
                 return replace(needs, share=share)
     if hints.threads <= 1:
         return needs
-    job_room = min(_work_room(buffer_bytes) // max(1, threads), buffer_bytes // 2)
-    return replace(needs, job_bytes=_job_bytes(source, job_room))
-
-
-def _job_bytes(source: Source, room: int) -> int:
-    return JOB_BYTES * min(max(1, room // max(1, source.hints.work_bytes)), _MOST_JOB_GROWTH)
+    job_room = _work_room(buffer_bytes) // (1 + hints.remote) // max(1, threads)
+    times = min(job_room, buffer_bytes // 2) // max(1, hints.work_bytes)
+    return replace(needs, job_bytes=JOB_BYTES * min(max(1, times), _MOST_JOB_GROWTH))
 
 
 def _merged_groups(needs: RowsNeeded, plan: Plan) -> int:
@@ -396,16 +392,17 @@ def _follows_decks(needs: RowsNeeded, plan: Plan, leader: Field | None) -> bool:
     return bool(np.all(needs.first_groups(at(edges)) != needs.first_groups(at(edges - 1))))
 
 
-def _threads(sources: list[Source], limits: Limits, room: int) -> int:
+def _threads(sources: list[Source], limits: Limits) -> int:
     hints, threads = [source.hints for source in sources], limits.num_workers
+    remote = any(each.remote for each in hints)
     if threads is None:
         threads = max(each.threads for each in hints)
         threads = min(threads, usable_cores()) if threads > 1 else threads
-        threads = max(threads, _REMOTE_THREADS * any(each.remote for each in hints))
+        threads += _WAITING_THREADS * remote
         threads *= not any(each.thread_bound for each in hints)
     if not (work := max(each.work_bytes for each in hints)):
         return threads
-    return min(threads, room // work)
+    return min(threads, _work_room(limits.buffer_bytes) // (1 + remote) // work)
 
 
 def _work_room(buffer_bytes: int) -> int:
@@ -415,8 +412,7 @@ def _work_room(buffer_bytes: int) -> int:
 def buffer_for_all_cores(source: Source) -> int:
     """Return the smallest buffer that has room for every thread that helps to read a source."""
     hints = source.hints
-    threads = _REMOTE_THREADS // 3 if hints.remote else min(hints.threads, usable_cores())
-    work = threads * hints.work_bytes
+    work = min(hints.threads, usable_cores()) * hints.work_bytes * (1 + hints.remote)
     return math.ceil(max(0, work - _WORK_BYTES) / _WORK_SHARE)
 
 

@@ -176,6 +176,8 @@ class RowsNeeded:
     step_bytes: int = 0
     #: How many of the source's row groups are read as one.
     merged: int = 1
+    #: The memory for bytes that are on their way from a server.
+    fetching_bytes: int = 8 * JOB_BYTES
 
     @cached_property
     def plain(self) -> bool:

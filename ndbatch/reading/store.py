@@ -32,6 +32,7 @@ from ndbatch.reading.needs import (
     sort_with_places,
 )
 from ndbatch.reading.prefetch import Lookahead, Prefetcher
+from ndbatch.reading.requests import Requests
 from ndbatch.sources import Crop, Source
 from ndbatch.stats import count_read
 from ndbatch.storage.scratch import ScratchFile
@@ -249,6 +250,9 @@ def job_functions(
     store: Store, jobs: Jobs, prefetcher: Prefetcher | None
 ) -> list[Callable[[], None]]:
     """Return a function for each job. It first requests the rows of some jobs after its own."""
+    if store.needs.source.hints.remote:
+        requests = Requests(store.needs, partial(store.runs, jobs), len(jobs))
+        return [partial(requests.run, n, partial(store.fill, jobs, n)) for n in range(len(jobs))]
     ahead = prefetcher and Lookahead(prefetcher, partial(store.runs, jobs), len(jobs), jobs=True)
 
     def run(job: int) -> None:

@@ -102,9 +102,6 @@ class Extents(NamedTuple):
 class ChunkTable(ABC):
     """Where an array's chunks are. They are numbered in C order, with the rows' `axis` first."""
 
-    #: Whether each of its files is to be requested before the first is waited for.
-    remote = False
-
     def __init__(
         self, shape: tuple[int, ...], chunk: tuple[int, ...], dtype: DType, axis: int
     ) -> None:
@@ -123,10 +120,7 @@ class ChunkTable(ABC):
     def fetch(self, numbers: Rows) -> tuple[list[Any], list[int]]:
         """Return each chunk's stored bytes, or `None` to ask the library, and its filter mask."""
         chunks: list[Any] = []
-        extents = list(self.locate(numbers))
-        for file, offsets, sizes in extents if self.remote else ():
-            file.will_need(offsets, sizes)
-        for file, offsets, sizes in extents:
+        for file, offsets, sizes in self.locate(numbers):
             edges = [0, *itertools.accumulate(sizes)]
             lead = codecs.HEADER_ROOM * len(sizes)
             room = np.empty(lead + edges[-1], np.uint8).data[lead:]

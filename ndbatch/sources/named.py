@@ -101,8 +101,8 @@ class SeenRemoteFile(SeenFile):
     def read_into(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> int:
         return self._file.read_into(offsets, sizes, out)
 
-    def request(self, starts: Rows, stops: Rows) -> int:
-        return 0
+    def will_need(self, offsets: Sequence[int], sizes: Sequence[int]) -> int:
+        return self._file.will_need(offsets, sizes)
 
 
 @dataclass(eq=False)

@@ -21,10 +21,12 @@ import numpy as np
 from ndbatch.arrays import Array, Rows, runs_of
 from ndbatch.foreign import is_from
 from ndbatch.sources.chunked import ASK_LIBRARY, ChunkedArray, ChunkTable, Extents
-from ndbatch.sources.protocol import File, Hints, Source
+from ndbatch.sources.protocol import JOB_BYTES, File, Hints, Source
 from ndbatch.sources.zarr_remote import RemoteFolder
 from ndbatch.storage.bytes import LocalFile, local_stamp
 from ndbatch.storage.codecs import Decoder, guard_numcodecs
+from ndbatch.storage.layout import grid
+from ndbatch.storage.remote import Requested, left_to_the_read
 
 # --------------------------------------------------------------------------------------------------
 # Where a zarr array is on a local disk, and whether it is still there.
@@ -211,6 +213,8 @@ _CHECKSUM_BYTES = 4
 _KEPT_INDEXES = 16
 
 #: Has zarr read a box of the array.
+# The indexes of this many remote shards are fetched together.
+_INDEXES_AT_ONCE = 32
 _Indexer = Callable[[tuple[slice, ...]], Array]
 
 
@@ -280,11 +284,10 @@ class _ChunkFiles(ChunkTable):
         super().__init__(array.shape, array.chunks, array.dtype, axis)
         self._array, self._metadata, self._index = array, array.metadata, index
         self._remote = remote_folder_of(array)
-        self.remote = self._remote is not None
         self._folder = f"{array.path}/".lstrip("/")
         #: Returns the bytes at a path, given the stamp that they must have.
         self._file: Any = self._remote and self._remote.file
-        if not self.remote:
+        if self._remote is None:
             self._folder, self._file = os.path.join(array.store.root, self._folder), LocalFile
         # More than any of the compressors makes of values that it cannot shrink.
         self._most_stored = math.prod(self.chunk) * self.dtype.itemsize * 65 // 64 + 2**10
@@ -296,7 +299,10 @@ class _ChunkFiles(ChunkTable):
 
     def fetch(self, numbers: Rows) -> tuple[list[Any], list[int]]:
         if self._remote is not None:
-            found = super().fetch(numbers)
+            with Requested():  # All of its files at once.
+                for file, offsets, sizes in self.locate(numbers):
+                    file.will_need(offsets, sizes)
+                found = super().fetch(numbers)
             self._remote.require_chunks()
             return found
         with suppress(OSError):
@@ -330,7 +336,8 @@ class _Shards(_ChunkFiles):
         size += _CHECKSUM_BYTES * len(codecs[1:])
         at_end = sharding.get("index_location", "end") == "end"
         read = partial(_read_index, self._file, self.index_decoder, size, at_end)
-        self._index_of = lru_cache(None if self.remote else _KEPT_INDEXES)(read)
+        self._index_of = lru_cache(None if self._remote else _KEPT_INDEXES)(read)
+        self._index_place, self._indexed = partial(_index_place, size, at_end), set[str]()
 
     def locate(self, numbers: Rows) -> Iterator[Extents]:
         shards, cells = np.divmod(self.cells(numbers), np.array(self._each)[:, None])
@@ -338,6 +345,8 @@ class _Shards(_ChunkFiles):
         for low, high in runs_of(np.append(0, np.diff(shards).any(0).cumsum())):
             path, stamp = self._path(tuple(shards[:, low].tolist())), None
             offsets, sizes = np.zeros((2, high - low), np.int64) - 1
+            if self._remote is not None and path not in self._indexed:
+                self._fetch_indexes(shards[:, low])
             with suppress(FileNotFoundError, ValueError):
                 stamp = self._file(path).stamp()
                 offsets, sizes = self._index_of(path, stamp)[entries[low:high]].T
@@ -345,6 +354,27 @@ class _Shards(_ChunkFiles):
             usable = (offsets >= 0) & (offsets < 2**62) & (sizes > 0) & (sizes <= self._most_stored)
             offsets, sizes = np.where(usable, offsets, ASK_LIBRARY), sizes * usable
             yield Extents(self._file(path, stamp), offsets.tolist(), sizes.tolist())
+
+    def _fetch_indexes(self, shard: Rows) -> None:
+        """Fetch the index of a shard and those of the next ones. Each takes two requests."""
+        counts = grid(self.shape, self._array.shards)
+        first = int(np.ravel_multi_index(tuple(shard), counts))
+        count = min(_INDEXES_AT_ONCE, 1 + JOB_BYTES // self._index_place(0)[1][0])
+        cells = np.unravel_index(range(first, min(first + count, math.prod(counts))), counts)
+        paths = list(map(self._path, map(tuple, np.transpose(cells).tolist())))
+        files = {path: self._file(path) for path in paths if path not in self._indexed}
+        with Requested():
+            for file in files.values():
+                file.will_need([0], [1])
+            for path, file in list(files.items()):
+                with left_to_the_read():
+                    del files[path]
+                    file.will_need(*self._index_place(file.stamp().size))
+                    files[path] = file
+            for path, file in files.items():
+                with left_to_the_read():
+                    self._index_of(path, file.stamp())
+        self._indexed.update(paths)
 
     def _unwritten(self, remote: RemoteFolder, cell: tuple[int, ...]) -> bool:
         shard, inside = np.divmod(cell, self._each)
@@ -356,10 +386,13 @@ class _Shards(_ChunkFiles):
         return False
 
 
+def _index_place(size: int, at_end: bool, file_size: int) -> tuple[list[int], list[int]]:
+    return [max(0, file_size - size) * at_end], [size]
+
+
 def _read_index(
     opener: Any, decoder: Any, size: int, at_end: bool, path: str, stamp: tuple[int, ...]
 ) -> Rows:
     room = np.empty(size, np.uint8).data
-    offset = max(0, stamp[0] - size) * at_end
-    count = opener(path, stamp).read_into([offset], [size], room)
+    count = opener(path, stamp).read_into(*_index_place(size, at_end, stamp[0]), room)
     return np.frombuffer(decoder.decode([room[:count]])[0], np.int64).reshape(-1, 2)

@@ -85,10 +85,10 @@ class RemoteFolder:
             marks = [key for key, data in list(self._metadata.items()) if data]
             files = [self.file(key) for key in marks if posixpath.basename(key) in MARKS]
             try:
-                for file in files:
-                    file.will_need([0], [1])
-                for file in files:
-                    file.read_into([0], [1], memoryview(bytearray(1)))
+                for file, request in [
+                    (f, f.location.client.get(f.location.path, 0, 1)) for f in files
+                ]:
+                    file.received(request)
             except BaseException:
                 self._unconfirmed = True
                 raise
@@ -141,6 +141,7 @@ class _File(RemoteFile):
 
     def accept(self, version: Version | None) -> None:
         self._folder.accept(self._key, version)
+        self.version = version
 
 
 @cache

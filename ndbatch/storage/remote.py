@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import fnmatch
 import glob
 import importlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 import numpy as np
 
-from ndbatch.arrays import ranges
 from ndbatch.storage.bytes import UNWANTED, Unreachable, changed
 
 if TYPE_CHECKING:
@@ -25,9 +28,10 @@ T = TypeVar("T")
 #: How often a wait for the network looks whether it is still wanted.
 POLL_SECONDS = 0.1
 # A longer range is fetched over several connections.
-_MOST_RANGE_BYTES = 2**22
+_PIECE_BYTES = 2**21
 # Ranges are merged across gaps up to this size, smallest first, while that adds at most this share.
 _MOST_GAP_BYTES, _GAP_SHARE = 2**18, 0.1
+_START = attrgetter("start")
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
 _HTTP = re.compile(r"(?P<root>[^/]*//[^/?#]*)/?(?P<path>[^?#]*)(?P<query>[^#]*)")
 _REMEDIES = {
@@ -184,7 +188,7 @@ class Location:
     def result(self, request: Future[T | OSError]) -> T:
         """Wait for one of its requests, and raise if that has failed."""
         try:
-            while not wait([request], POLL_SECONDS).done:
+            while not (request.done() or wait([request], POLL_SECONDS).done):
                 if UNWANTED.get()():
                     raise CancelledError
         finally:
@@ -209,46 +213,92 @@ class Location:
                 yield from [member] if not rest else member._below(rest) if is_folder else ()
 
 
+class _Range:
+    """A range that is being fetched, in pieces. To drop it ends its requests."""
+
+    def __init__(self, location: Location, start: int, stop: int) -> None:
+        self.start, self.stop, self.pieces = start, stop, list[Future[Answer | OSError]]()
+        for low in range(start, stop, _PIECE_BYTES):
+            high = min(stop, low + _PIECE_BYTES)
+            self.pieces.append(location.client.get(location.path, low, high))
+
+    def __del__(self) -> None:
+        for piece in self.pieces:
+            piece.cancel()
+
+
+class Requested:
+    """The ranges that one job has asked for ahead. They serve the reads in its `with` blocks."""
+
+    def __init__(self) -> None:
+        outer = _REQUESTED.get()
+        #: For each file they ascend by their starts.
+        self.ranges: dict[Location, list[_Range]] = dict(outer.ranges) if outer else {}
+        self.size = 0
+
+    def __enter__(self) -> Requested:
+        self._token = _REQUESTED.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _REQUESTED.reset(self._token)
+
+
+_REQUESTED: ContextVar[Requested | None] = ContextVar("_REQUESTED", default=None)
+
+
+@contextmanager
+def left_to_the_read() -> Iterator[None]:
+    """Ignore a fault in requesting ahead, unless the read would take as long again to meet it."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if isinstance(error, Unreachable):
+            raise
+
+
 class RemoteFile:
     """`Bytes` at a location. The first answer fixes its version, and any other is an error."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
         self.version: Version | None = None
-        self._ahead: tuple[Any, list[tuple[int, Future[Answer | OSError]]]] = None, []
 
     def read(self, start: int = 0, stop: int | None = None) -> Answer:
         """Return one range, or as much of it as there is."""
         return self.received(self.location.client.get(self.location.path, start, stop))
 
     def read_into(self, offsets: Sequence[int], sizes: Sequence[int], out: memoryview) -> int:
-        """As `Bytes.read_into`. Its ranges are merged, and fetched at once."""
-        asked, requests = self._ahead
-        requests = requests if asked == (offsets, sizes) else self._sent(offsets, sizes)
-        try:
-            pieces = [memoryview(self.received(request).data) for _, request in requests]
-        finally:
-            for _, request in requests:
-                request.cancel()
-        starts, done = [start for start, _ in requests], 0
-        firsts = (np.searchsorted(starts, offsets, "right") - 1).tolist()
-        for offset, size, place in zip(offsets, sizes, firsts, strict=True):
-            while size:
-                piece = pieces[place][offset - starts[place] :][:size]
-                out[done : (done := done + len(piece))] = piece
-                offset, size, place = offset + len(piece), size - len(piece), place + 1
-                if size and starts[place : place + 1] != [offset]:  # The file has ended.
+        """As `Bytes.read_into`. What has not been requested is merged, and fetched at once."""
+        known, new = self._ranges(offsets, sizes)
+        done, data, last = 0, memoryview(b""), None
+        for offset, size in zip(offsets, sizes, strict=True):
+            own = size and (_holding(known, offset, size) or _holding(new, offset, size))
+            while own and size:
+                number, within = divmod(offset - own.start, _PIECE_BYTES)
+                if own.pieces[number] is not last:
+                    data = memoryview(self.received(last := own.pieces[number]).data)
+                if not (count := len(piece := data[within : within + size])):  # The file has ended.
                     return done
+                out[done : (done := done + count)] = piece
+                offset, size = offset + count, size - count
         return done
 
     def will_need(self, offsets: Sequence[int], sizes: Sequence[int]) -> int:
-        """Start the requests for the next `read_into`, which is to be for these very stretches."""
-        self._ahead = (offsets, sizes), self._sent(offsets, sizes)
-        return sum(sizes)
+        """As `Bytes.will_need`, if a `Requested` is there to hold the answers."""
+        if (requested := _REQUESTED.get()) is None:
+            return 0
+        known, new = self._ranges(offsets, sizes)
+        requested.ranges[self.location] = sorted(known + new, key=_START)
+        requested.size += (size := sum(each.stop - each.start for each in new))
+        return size
 
     def stamp(self) -> Version:
         """Return its version."""
-        return self.version or self.read(0, 1).version
+        if self.version is None:
+            self.read_into([0], [1], memoryview(bytearray(1)))
+        assert self.version is not None
+        return self.version
 
     def received(self, request: Future[Answer | OSError]) -> Answer:
         """Wait for one of its ranges."""
@@ -266,32 +316,30 @@ class RemoteFile:
             raise changed(repr(str(self.location))) from None
         self.version = first
 
-    def __del__(self) -> None:
-        for _, request in self._ahead[1]:
-            request.cancel()
-
-    def _sent(
+    def _ranges(
         self, offsets: Sequence[int], sizes: Sequence[int]
-    ) -> list[tuple[int, Future[Answer | OSError]]]:
-        get, path = self.location.client.get, self.location.path
-        return [(start, get(path, start, stop)) for start, stop in merged(offsets, sizes)]
+    ) -> tuple[list[_Range], list[_Range]]:
+        """Return its ranges that have been requested, and new ones for the other stretches."""
+        known = own.ranges.get(self.location, []) if (own := _REQUESTED.get()) else []
+        stretches = zip(offsets, sizes, strict=True)
+        lacking = [each for each in stretches if each[1] and not _holding(known, *each)]
+        return known, [_Range(self.location, *each) for each in merged(lacking)]
 
 
-def merged(offsets: Sequence[int], sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """Return the ascending ranges in which to fetch these stretches."""
-    if len(sizes) == 1 and 0 < sizes[0] <= _MOST_RANGE_BYTES:
-        return [(offsets[0], offsets[0] + sizes[0])]
-    lengths = np.array(sizes, np.int64)
-    starts = np.array(offsets, np.int64)[lengths > 0]
+def _holding(ranges: list[_Range], offset: int, size: int) -> _Range | None:
+    place = bisect.bisect(ranges, offset, key=_START) - 1
+    return ranges[place] if place >= 0 and offset + size <= ranges[place].stop else None
+
+
+def merged(stretches: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Return the ascending ranges in which to fetch stretches, given their offsets and sizes."""
+    if len(stretches) <= 1:
+        return [(offset, offset + size) for offset, size in stretches]
+    offsets, sizes = np.array(stretches, np.int64).T
     # Sorted apart, starts and stops still cover the same bytes.
-    starts, stops = np.sort(starts), np.sort(starts + lengths[lengths > 0])
-    if not len(starts):
-        return []
+    starts, stops = np.sort(offsets), np.sort(offsets + sizes)
     gaps = (starts[1:] - stops[:-1]).clip(0)
     order, kept = gaps.argsort(), gaps > _MOST_GAP_BYTES
-    kept[order] |= gaps[order].cumsum() > _GAP_SHARE * lengths.sum()
+    kept[order] |= gaps[order].cumsum() > _GAP_SHARE * sizes.sum()
     starts, stops = starts[np.append(True, kept)], stops[np.append(kept, True)]
-    counts = -((starts - stops) // _MOST_RANGE_BYTES)
-    starts = starts.repeat(counts) + ranges(np.zeros_like(counts), counts) * _MOST_RANGE_BYTES
-    stops = np.minimum(starts + _MOST_RANGE_BYTES, stops.repeat(counts))
     return list(zip(starts.tolist(), stops.tolist(), strict=True))

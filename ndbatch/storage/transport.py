@@ -16,6 +16,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context
 from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -85,7 +86,8 @@ class Client:
         return self._started(partial(asyncio.to_thread, self._files.ls, path, detail=True))
 
     def _started(self, attempt: Callable[[], Awaitable[T]]) -> Future[T | OSError]:
-        return asyncio.run_coroutine_threadsafe(self._tried(attempt), self._loop)
+        # The request, and its connection, would keep all that the caller's context holds.
+        return Context().run(asyncio.run_coroutine_threadsafe, self._tried(attempt), self._loop)
 
     async def _tried(self, attempt: Callable[[], Awaitable[T]]) -> T | OSError:
         for number in range(TRIES):

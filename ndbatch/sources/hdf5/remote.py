@@ -92,10 +92,15 @@ class Pages:
 
         return tried(work) if (work := self._work) else self._finished([tried], False)[0]
 
-    def request(self, starts: Rows, stops: Rows) -> None:
-        """Note stretches that the function which is being tried is about to read."""
-        if (work := self._work) and len(absent := self._absent(work, starts, stops)):
+    def request(self, starts: Rows, stops: Rows) -> int:
+        """Ask for the pages of stretches. A function that is being tried only notes them."""
+        if (work := self._work) is None:
+            starts, stops = self._page_runs(starts, stops)
+            sizes = np.minimum(stops * _PAGE, self.file.size) - starts * _PAGE
+            return self.file.will_need((starts * _PAGE).tolist(), sizes.tolist())
+        if len(absent := self._absent(work, starts, stops)):
             work.requested.append((absent * _PAGE, (absent + 1) * _PAGE))
+        return 0
 
     def read(self, offset: int, size: int) -> bytes:
         """Return a stretch, or raise if it has to be fetched."""
@@ -190,9 +195,12 @@ class Pages:
         return np.array([n for n in numbers if n not in self._kept and n not in work.pages], int)
 
     def _pages_of(self, starts: Rows, stops: Rows) -> Rows:
+        return ranges(*self._page_runs(starts, stops))
+
+    def _page_runs(self, starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
         starts, stops = (np.clip(ends, 0, self.file.size).astype(int) for ends in (starts, stops))
         filled = stops > starts
-        return ranges(*disjoint(starts[filled] // _PAGE, -(-stops[filled] // _PAGE)))
+        return disjoint(starts[filled] // _PAGE, -(-stops[filled] // _PAGE))
 
 
 def _paged(data: Any) -> dict[int, bytes]:
@@ -277,8 +285,7 @@ class RemoteHandle(Handle):
         return self._pages.file.read_into(offsets, sizes, out)
 
     def request(self, starts: Rows, stops: Rows) -> int:
-        self._pages.request(starts, stops)
-        return 0
+        return self._pages.request(starts, stops)
 
     def reading(self, function: Callable[[], T], request: Callable[[], object] = int) -> T:
         return self._pages.reading(function, request)
