@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from ndbatch import NDArrayIter, Ragged, concat, open_hdf5, view
+from ndbatch import NDArrayIter, Ragged, concat, open_array, open_hdf5, view
+from tests.remote.files import WRITERS
+from tests.remote.server import Server
 from tests.support import (
     TAILS,
     Lazy,
@@ -72,6 +74,24 @@ def joined(write):
         return open_hdf5(folder / "*.h5", "x")
 
     return make
+
+
+def by_name(kind, remote=False):
+    def make(x, _, folder):
+        key = WRITERS[kind](path := Path(tempfile.mkdtemp(dir=folder), "data"), x)
+        return open_array(_SERVERS[0].url_of(path) if remote else path, key)
+
+    return make
+
+
+_SERVERS = []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def served(tmp_path_factory):
+    with Server(tmp_path_factory.getbasetemp()) as server:
+        _SERVERS[:] = [server]
+        yield
 
 
 def gzip(x, stored):
@@ -159,6 +179,11 @@ SOURCES = {
         (2,),
         joined(lambda f, x, how: write_csr(f, "x", scipy.sparse.csr_matrix(x), **how)),
     ),
+    "npy": (ANY, by_name("npy")),
+    "npz-compressed-fortran": (ANY, by_name("npz-compressed-fortran")),
+    "url-npy-fortran": (ANY, by_name("npy-fortran", remote=True)),
+    "url-gzip": (ANY, by_name("gzip", remote=True)),
+    "h5ad-url": ((2,), by_name("h5ad", remote=True)),
     "dok": ((2,), lambda x, *_: scipy.sparse.dok_matrix(x)),
     "frame": ((2,), frame),
     "series": ((1,), series),

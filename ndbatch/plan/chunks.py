@@ -181,8 +181,10 @@ class StoredInput(NamedTuple):
 
 def leader_of(data: Sequence[StoredInput]) -> int | None:
     """Return the place of the data input whose chunks are shuffled: the first that has any."""
-    chunked = (any(p.chunked and p.spec.shape[0] for p in each.pieces) for each in data)
-    return next((place for place, has_chunks in enumerate(chunked) if has_chunks), None)
+    filled = [[piece for piece in each.pieces if piece.spec.shape[0]] for each in data]
+    chunked = (place for place, own in enumerate(filled) if any(p.chunked for p in own))
+    in_runs = (place for place, own in enumerate(filled) if any(p.has_runs for p in own))
+    return next(chunked, next(in_runs, None))
 
 
 def with_decks(plan: Plan, inputs: Sequence[StoredInput], leader: int, buffer_bytes: int) -> Plan:

@@ -29,6 +29,7 @@ from ndbatch.sources.protocol import JOB_BYTES, Hints, Reshape, RowGroups, Sourc
 from ndbatch.sources.watched import watched
 from ndbatch.stats import count_read
 from ndbatch.storage.bytes import MOST_MAPS, axes_of, map_bytes, request_rows
+from ndbatch.storage.layout import Piece
 from ndbatch.text import printable
 
 # numpy's own limit, since a header is parsed as Python.
@@ -161,6 +162,8 @@ class NpzFile(NpyFile):
     def _read_header(self, name: str) -> _Stored:
         what, member = f"{name!r} of {self.path!r}", self._members[name]
         with _unzipping(what):
+            if not 0 <= member.header_offset < self._file.size:
+                raise EOFError("it lies outside the file")
             self._archive = self._archive or _zip(self._file, HEAD_BYTES)
             with self._archive.open(member) as stream:
                 stored = _header(what, stream.read(HEAD_BYTES), member.file_size)
@@ -228,7 +231,9 @@ def _opened(file: SeenFile, stored: _Stored, axis: int) -> Source | Array:
     else:
         hints = Hints("ranges of its file", stable=True, remote=file.remote)
         source = contiguous_array(file, stored.offset, shape, stored.dtype, axis, hints, [file])
-    return _Transposed(source) if stored.fortran and len(shape) > 2 else source
+    source = _Transposed(source) if stored.fortran and len(shape) > 2 else source
+    source.pieces = (Piece(source.spec, in_runs=not stored.compressed),)
+    return source
 
 
 class _Mapped(ArraySource):
@@ -243,6 +248,7 @@ class _Mapped(ArraySource):
         order: Any = "F" if stored.fortran else "C"
         array: Array = np.ndarray(stored.shape, stored.dtype, memory, order=order)
         super().__init__(array, axis, hints=Hints("memory map", paged=True, stable=True, threads=1))
+        self.pieces = (Piece(self.spec, in_runs=True),)
         self._file, self._origin = file, memory.ctypes.data - stored.offset
         _MAPPED.add(self)
 

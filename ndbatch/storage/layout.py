@@ -45,6 +45,13 @@ class Piece:
     period: int | None = None
     #: If it is a view: the storage that it is made from.
     beneath: Beneath | None = None
+    #: Whether runs of its rows stand for the chunks that it lacks, even if it is joined to none.
+    in_runs: bool = False
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether it, or any storage that it is made from, is `in_runs`."""
+        return any(p.has_runs for p in self.beneath.pieces) if self.beneath else self.in_runs
 
     @property
     def chunked(self) -> bool:

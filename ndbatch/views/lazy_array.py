@@ -159,9 +159,7 @@ class View:
     def __getitem__(self, key: Any) -> Any:
         count, recipe = len(self), self._recipe
         if recipe.stored.unlike and recipe.bare:
-            recipe, one_row = indexed(recipe, key)
-            some = _made(Recipe.of(recipe.stored.of_rows(recipe.rows.chosen)))
-            return some[0] if one_row else some
+            return self._of_unlike_rows(*(key if isinstance(key, tuple) and key else [key]))
         if type(key) is not bool and isinstance(key, int | np.integer) and -count <= key < count:
             return self._samples.read([int(key) % count]).row(0)
         recipe, one_row = indexed(recipe, key)
@@ -225,6 +223,16 @@ class View:
     def _samples(self) -> SourceRows:
         """Its source is kept from one row to the next, but opens each file anew."""
         return SourceRows(*open_recipes([(self._recipe.name, self._recipe)], held_files=0))
+
+    def _of_unlike_rows(self, rows: Any, *later: Any) -> Any:
+        recipe, one_row = indexed(self._recipe, rows)
+        some = _made(Recipe.of(stored := recipe.stored.of_rows(recipe.rows.chosen)))
+        if later and stored.unlike:
+            raise IndexError(
+                f"The rows of {self!r} have different shapes, so only its first axis can be "
+                "indexed. Choose rows of one shape."
+            )
+        return some[(0 if one_row else slice(None), *later)] if one_row or later else some
 
     def _identity(self) -> tuple[Any, ...]:
         return self._recipe.stored.identity, self._recipe.digest

@@ -22,7 +22,7 @@ OFFSET, MARKER = 270.0, -9999
 
 class Written(NamedTuple):
     value: Any
-    #: How `open_hdf5` reaches it, if it can.
+    #: How `open_array` reaches it, if it can.
     path: Any = None
     key: str = "x"
     axis: int = 0
@@ -185,7 +185,7 @@ class Zarr2(ByXarray):
     def reopened(self, array, encoding):
         zarr, path = pytest.importorskip("zarr", "3"), self.path()
         array.to_zarr(path, zarr_format=self.version, encoding={"x": encoding}, consolidated=False)
-        return Written(zarr.open(f"{path}/x", mode="r"))
+        return Written(zarr.open(f"{path}/x", mode="r"), path)
 
 
 class Zarr3(Zarr2):
@@ -215,7 +215,7 @@ def cells(rows):
 class AnnDataZarr(AnnData):
     def reopened(self, data, key):
         data.write_zarr(path := self.path())
-        return Written(pytest.importorskip("zarr").open(path, mode="r")[key])
+        return Written(pytest.importorskip("zarr").open(path, mode="r")[key], path, key)
 
 
 class AnnDataLazy(AnnData):

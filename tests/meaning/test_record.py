@@ -1,17 +1,20 @@
 """Each part of the record of meaning, in each format that can state it, by each way in."""
 
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
 
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, concat, open_hdf5, view
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, concat, open_array, view
 from ndbatch.cli import main
 from tests.meaning.formats import MARKER, OFFSET, PARTS, formats
 from tests.support import same
 
 FORMATS = formats()
 TABLE = np.float32([[1, 2, 3], [4, 5, 6]])
+#: The server of the running test's files.
+SERVERS = []
 GRID = np.arange(8, dtype=np.float32).reshape(2, 2, 2)
 
 
@@ -21,7 +24,8 @@ def stating(part):
 
 
 @pytest.fixture
-def kind(request, tmp_path):
+def kind(request, tmp_path, server):
+    SERVERS[:] = [server]
     with ExitStack() as stack:
         yield FORMATS[request.param](tmp_path, stack)
 
@@ -49,9 +53,9 @@ def ways_to_join(*pieces, join=None, **options):
     yield lambda: chosen(concat([concat([whole]) for whole in each()], join=join), first)
     if first.path:
         paths = [piece.path for piece in pieces]
-        yield lambda: chosen(
-            open_hdf5(paths, first.key, axis=first.axis, join=join, **options), first
-        )
+        for own in (paths, [server.url_of(path) for server in SERVERS for path in paths]):
+            opened = partial(open_array, own, first.key, axis=first.axis, join=join, **options)
+            yield lambda opened=opened: chosen(opened(), first)
 
 
 def chosen(whole, piece):

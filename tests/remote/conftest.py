@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from ndbatch.storage import transport
@@ -9,3 +11,13 @@ def impatient(monkeypatch):
     monkeypatch.setattr(transport, "FIRST_PAUSE", 0.0005)
     monkeypatch.setattr(transport, "STALL_SECONDS", 0.3)
     monkeypatch.setattr(transport, "_CLIENTS", {})
+
+
+@pytest.fixture
+def no_aws(monkeypatch, tmp_path):
+    """Keep S3's client from this machine's own settings, and from asking any host for keys."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, str(tmp_path / "absent"))

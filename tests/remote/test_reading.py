@@ -1,5 +1,6 @@
 """Remote files give what local ones do, and each byte is fetched once."""
 
+import gc
 import itertools
 import pickle
 import threading
@@ -12,7 +13,7 @@ from ndbatch import ArrayDataset, DataLoader, NDArrayIter, concat, open_array, o
 from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.storage.remote import Location
 from tests.remote.files import DENSE, MAIN, WRITERS, stored_bytes, table
-from tests.support import padded, python, same, through_json, write_vlen
+from tests.support import padded, python, same, through_json, traced_peak, write_vlen
 
 
 def served(server, kind, x, name="data"):
@@ -43,6 +44,19 @@ def test_a_url_gives_the_batches_of_its_file(kind, buffer_bytes, server):
         assert check(there, x) == check(here, x)
 
 
+@pytest.mark.parametrize("kind", DENSE)
+def test_windows_by_chunks_come_in_the_order_of_the_local_file(kind, server):
+    x = table(12_000).reshape(2000, 6, 24)
+    remote = served(server, kind, x)
+    for windows in (lambda v: v.windows(2), lambda v: v.windows(3, episodes="rows")):
+        here, there = (
+            NDArrayIter(windows(each), None, 500, "chunks", seed=1, buffer_bytes=500_000)
+            for each in (open_array(server.folder / "data", remote.key), remote)
+        )
+        for ours, theirs in zip(here, there, strict=True):
+            same(ours.data[0], theirs.data[0])
+
+
 @pytest.mark.parametrize("shuffle", [False, True, "chunks"])
 @pytest.mark.parametrize("buffer_bytes", [400_000, 2**29])
 @pytest.mark.parametrize("kind", MAIN)
@@ -50,7 +64,9 @@ def test_each_byte_is_fetched_once_in_a_run(kind, buffer_bytes, shuffle, server)
     x = table(20_000) if kind != "zarr2" else table(2000, 240)
     it = NDArrayIter(served(server, kind, x), None, 500, shuffle, buffer_bytes=buffer_bytes)
     assert sorted(check(it, x)) == list(range(len(x)))
-    assert server.sent() <= 1.2 * stored_bytes(server.folder / "data")
+    # A chunk between two runs of sparse rows is in both. What h5py decodes is fetched in pages.
+    limit = 1.3 if kind in ("h5ad", "szip") and shuffle == "chunks" else 1.2
+    assert server.sent() <= limit * stored_bytes(server.folder / "data")
     assert sorted(check(it, x)) == list(range(len(x)))
     assert server.log == []
 
@@ -65,7 +81,7 @@ def test_only_the_rows_that_are_needed_are_fetched(kind, server):
     assert server.sent() < 0.03 * size
 
 
-@pytest.mark.parametrize("kind", ["gzip", "h5ad", "sharded"])
+@pytest.mark.parametrize("kind", ["gzip", "h5ad", "npy", "npz", "sharded"])
 def test_a_part_of_a_chunk_shuffle_fetches_its_share(kind, server):
     x = table(40_000)
     remote, size = served(server, kind, x), stored_bytes(server.folder / "data")
@@ -191,6 +207,37 @@ def test_workers_read_a_view_that_their_parent_has_used(kind, server, workers):
     for rows, numbers in DataLoader(dataset, 50, shuffle=True, **workers):
         same(rows, 2 * x[numbers])
     same(remote[-2:].read(), x[-2:])
+
+
+@pytest.mark.parametrize("kind", ["unfiltered", "npy", "zarr2"])
+def test_what_is_in_flight_stays_in_the_memory_bound_without_the_collector(kind, server):
+    x, buffer_bytes = table(2500, 8000), 2**20
+    remote = served(server, kind, x)
+    gc.disable()
+    try:
+        with traced_peak() as peak:
+            rows = sum(
+                len(batch.index)
+                for batch in NDArrayIter(remote, None, 10, True, buffer_bytes=buffer_bytes)
+            )
+    finally:
+        gc.enable()
+    assert rows == len(x) and peak[0] < 1.25 * buffer_bytes + 32e6 < x.nbytes / 2
+
+
+@pytest.mark.parametrize("kind", ["gzip", "h5ad", "npy", "sharded"])
+def test_one_thread_has_many_requests_in_flight(kind, server):
+    x = table(50_000)
+    it = NDArrayIter(served(server, kind, x), None, 500, True, num_workers=0)
+    meeting, turns = threading.Barrier(3), iter(range(3))
+
+    def fault(request):
+        if request.size > 2**14 and next(turns, None) is not None:
+            meeting.wait(10)
+
+    server.fault = fault
+    check(it, x)
+    assert not meeting.broken and next(turns, None) is None
 
 
 @pytest.mark.parametrize("kind", ["contiguous", "gzip", "szip", "user-block", "h5ad"])

@@ -284,6 +284,11 @@ class RemoteHandle(Handle):
             return len(out)
         return self._pages.file.read_into(offsets, sizes, out)
 
+    def will_need(self, offsets: Sequence[int], sizes: Sequence[int]) -> int:
+        if getattr(_thread, "work", None) is not None:
+            return super().will_need(offsets, sizes)
+        return self._pages.file.will_need(offsets, sizes)
+
     def request(self, starts: Rows, stops: Rows) -> int:
         return self._pages.request(starts, stops)
 
