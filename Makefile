@@ -13,6 +13,7 @@ NEWEST := .venvs/test
 OLDEST := .venvs/oldest
 ANNBATCH := .venvs/annbatch
 TENSORFLOW := .venvs/tensorflow
+MINIO := .venvs/minio
 
 # Python compiles and keeps the few modules that are used. pip would compile all of torch and JAX.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,7 +21,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow bench scaling larger cold warm trainers beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow minio bench scaling larger remote cold warm trainers beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -49,6 +50,9 @@ test-oldest: $(OLDEST)/ready
 test-tensorflow: $(TENSORFLOW)/ready
 	$(TENSORFLOW)/bin/python -m pytest tests/loops/test_keras_backends.py -k tensorflow
 
+# The S3 server of the tests.
+minio: $(MINIO)/bin/minio
+
 bench: $(NEWEST)/bench $(OLDEST)/ready $(ANNBATCH)/ready
 	$(NEWEST)/bin/python -m benchmarks --write
 
@@ -57,6 +61,9 @@ scaling: $(NEWEST)/bench $(ANNBATCH)/ready
 
 larger: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.larger
+
+remote: $(NEWEST)/bench
+	$(NEWEST)/bin/python -m benchmarks.remote
 
 cold: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.cold
@@ -78,6 +85,9 @@ notebooks: $(NEWEST)/ready
 
 clean:
 	rm -rf .venvs build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
+
+$(MINIO)/bin/minio:
+	micromamba create -q -y -p $(abspath $(MINIO)) -c conda-forge minio-server
 
 $(DEMO)/ready: setup.cfg Makefile
 	$(PYTHON) $(VENV)

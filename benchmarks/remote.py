@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -23,11 +24,11 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from benchmarks import data
+from benchmarks import data, limits
 from ndbatch import NDArrayIter, open_array
 from tests.remote.server import Server
 
-_DELAY, _RATE, _ROUNDS, _BATCH = 0.03, 80e6, int(os.environ.get("R", 5)), 256
+_DELAY, _RATE, _ROUNDS, _BATCH = 0.03, 80e6, 5, 256
 # A download takes ranges of this size, on this many connections.
 _RANGE_BYTES, _CONNECTIONS = 2**22, 32
 
@@ -191,6 +192,9 @@ def measured(name: str, folder: Path, top: str, count: Any) -> tuple[list[str], 
     ratios: dict[str, list[float]] = {peer: [] for peer in rivals}
     times = []
     os.sync()
+    spend(ours(url, file))  # The first request imports the client.
+    with limits.peak_growth() as peak:
+        spend(ours(url, file))
     for _ in range(_ROUNDS):
         count()
         start = time.perf_counter()
@@ -203,11 +207,13 @@ def measured(name: str, folder: Path, top: str, count: Any) -> tuple[list[str], 
         for peer, run in rivals.items():
             ratios[peer].append(times[-1] / seconds(run))
     count()
-    with ours(url, file, "chunks", num_parts=4, seed=0) as it:
-        spend(it)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A contiguous dataset has no chunks.
+        spend(ours(url, file, "chunks", num_parts=4, seed=0))
     part = count()[1] / sum(each.stat().st_size for each in _files(path))
     download, *others = (statistics.median(each) for each in ratios.values())
     limited = [(first / file.needed, 1.2), (later, 0), (download, 2), (part, 0.4)]
+    limited.append((peak[0] / (1.25 * file.decoded / 6 + 32e6), 1))
     cells = [_bold(value, limit) for value, limit in limited]
     beaten = ", ".join(_bold(each, 1) for each in others) or "none"
     line = [name, f"{statistics.median(times):.2f}", f"{requests:,}", *cells, beaten]
@@ -216,12 +222,14 @@ def measured(name: str, folder: Path, top: str, count: Any) -> tuple[list[str], 
 
 def opening(name: str, folder: Path, top: str) -> float:
     """Return the time to build an iterator over 32 files, over that for one."""
+    import zarr
+
     x = data.table()[:40_000]
     for number in range(32):
         if name == "HDF5":
             data.written(folder / str(number), x, 1, chunks=(256, 32), compression="lzf")
         elif name == "zarr":
-            __import__("zarr").create_array(folder / str(number), data=x, chunks=(10_000, 32))
+            zarr.create_array(folder / str(number), data=x, chunks=(10_000, 32))
         else:
             np.save(folder / f"{number}.npy", x)
     urls = [f"{top}/{path.name}" for path in folder.iterdir()]
@@ -243,8 +251,9 @@ def _bold(value: float, limit: float) -> str:
 def main() -> int:
     names, missed = sys.argv[1:] or [*FILES, "opening"], False
     heads = ["file", "seconds", "requests", "bytes, over those needed", "requests later"]
-    heads += ["time, over a download's", "a part's share", "time, over the peer's"]
-    print(f"| {' | '.join(heads)} |\n|---|{'--:|' * 7}")
+    heads += ["time, over a download's", "a part's share", "peak, over the bound"]
+    heads += ["time, over the peer's"]
+    print(f"| {' | '.join(heads)} |\n|---|{'--:|' * 8}")
     for name in filter(FILES.__contains__, names):
         with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as (url, count):
             line, over = measured(name, Path(folder), url, count)

@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.datasets import load_digits
 
-from ndbatch import NDArrayIter, open_hdf5
+from ndbatch import NDArrayIter, open_array
 from ndbatch.torch import DataLoader
 
 
@@ -49,7 +49,7 @@ def main():
     (folder := Path(sys.argv[1])).mkdir(exist_ok=True)
     if not (path := folder / "digits.h5").exists():
         write_digits(path)
-    x, y = open_hdf5(path, "x"), open_hdf5(path, "y")
+    x, y = open_array(path, "x"), open_array(path, "y")
     train = DataLoader(NDArrayIter(x[:1500], y[:1500], 128, shuffle=True))
     test = DataLoader(NDArrayIter(x[1500:], y[1500:], 128))
 

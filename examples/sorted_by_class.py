@@ -9,7 +9,7 @@ import numpy as np
 from digits import evaluate, train
 from sklearn.datasets import load_digits
 
-from ndbatch import NDArrayIter, open_hdf5
+from ndbatch import NDArrayIter, open_array
 
 EPOCHS, SEEDS = 5, range(20)
 CASES = [(True, 4), ("chunks", 4), ("chunks", 32), (False, 4)]
@@ -31,7 +31,7 @@ def main():
             with h5py.File(path, "w") as file:
                 file.create_dataset("x", data=x, chunks=(chunk_rows, 64), compression="gzip")
             for seed in SEEDS:
-                source, options = open_hdf5(path, "x"), {"buffer_bytes": x.nbytes // 4}
+                source, options = open_array(path, "x"), {"buffer_bytes": x.nbytes // 4}
                 with NDArrayIter(source, y, 32, shuffle, seed=seed, **options) as training:
                     right, seen = evaluate(testing, *train(training, EPOCHS, quiet=True))
                 scores.append(right / seen)

@@ -12,6 +12,7 @@ BLOCK = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
 ]
+PAGES.remove(ROOT / "docs/remote.md")  # It runs with the tests of S3.
 
 
 def marked(page):

@@ -105,7 +105,7 @@ class RemoteFolder:
             else:
                 new = json.loads(self._metadata[f"{top}/zarr.json".lstrip("/")] or "")
                 keys = set(new["consolidated_metadata"]["metadata"])
-        if not keys:
+        if not (keys or found or self.location.members()):
             raise ValueError(
                 f"The server of {str(self.location)!r} does not list its folders, and the store "
                 "has no consolidated metadata. Name an array as key=, without a glob."

@@ -15,11 +15,12 @@ import h5py
 import numpy as np
 import pytest
 
-from ndbatch import ArrayDataset, DataLoader, NDArrayIter, cli, open_array
+from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_array
 from tests.remote.files import MAIN, WRITERS, table
 from tests.remote.test_faults import told
 from tests.remote.test_reading import check
-from tests.support import ROOT, same
+from tests.support import ROOT, python, same
+from tests.test_docs import BLOCK
 
 KEY, SECRET = "dummy-user", "dummy-secret"
 
@@ -105,16 +106,13 @@ def test_an_object_that_is_replaced_is_an_error(kind, rows, bucket):
         remote[4000:].read()
 
 
-def test_credentials_come_from_the_usual_places(bucket, minio, monkeypatch, capsys):
-    bucket.put("x.h5", "gzip", table())
-    # Clients are kept by their options, so this one gets options that no other test has.
-    monkeypatch.setattr("ndbatch.storage.transport._CLIENTS", {})
-    monkeypatch.setenv("AWS_ENDPOINT_URL", minio)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    same(open_array(f"{bucket.url}/x.h5", "x").read(), table())
-    assert cli.main(["inspect", f"{bucket.url}/*.h5"]) == 0
-    assert "(1500, 24) float32, chunks (64, 24)" in capsys.readouterr().out
+def test_the_manuals_program_and_inspect_find_the_usual_credentials(bucket, minio, monkeypatch):
+    monkeypatch.chdir(bucket.folder)
+    usual = {"AWS_ENDPOINT_URL": minio, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    ((code, output),) = BLOCK.findall((ROOT / "docs/remote.md").read_text())
+    code += "from ndbatch.cli import main; main(['inspect', f'{bucket}/train/*', 'x'])"
+    printed = python(code, BUCKET=bucket.url, **usual)
+    assert printed.startswith(output) and "(1000, 64) float32, chunks (100, 64), gzip" in printed
 
 
 def test_a_signed_url_is_read_and_its_signature_is_not_shown(bucket):
