@@ -15,6 +15,7 @@ from ndbatch import arguments
 from ndbatch.backends import Adapter, Backend, open_adapter
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.columns import RaggedSpec
+from ndbatch.grouping import epoch_size_of, groups_of
 from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.mx_io import GETTERS, STEPS, DataIter, SubclassCursor, overrides, through_getters
@@ -55,8 +56,11 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         label_dtype: The same for `label`.
         dense: Whether sparse inputs are delivered as dense arrays.
         rows: Iterate over these rows only: integers, a boolean mask or a slice.
-        weights: One number for each iterated row. Each epoch then draws its rows by weight, with
-            replacement.
+        epoch_size: Makes an epoch the next so many rows of an endless run of passes over the data.
+        groups: A code for each row, or "segments" or "pieces" of the first input. Each epoch then
+            has each group's share of rows.
+        weights: With `groups`, one number for each group, or a dict by category. Otherwise one for
+            each iterated row, and each epoch then draws its rows by weight, with replacement.
         buckets: Lengths to pad ragged rows to. Rows of like length are batched together.
         transform: `fn(arrays)` or `fn(arrays, rng)`, from each batch's dict of numpy or scipy
             arrays to another. It runs after `dense` and `dtype` and before the backend, possibly
@@ -96,6 +100,8 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         label_dtype: Any = None,
         dense: bool = False,
         rows: Any = None,
+        epoch_size: int | None = None,
+        groups: Any = None,
         weights: Any = None,
         buckets: Iterable[int] | None = None,
         transform: Transform | None = None,
@@ -117,7 +123,8 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         limits = Limits(num_workers, buffer_bytes, Scratch.of(scratch, scratch_bytes))
         draws = transform is not None and rng_passed(transform) is not None
         widths = None if buckets is None else arguments.buckets(buckets)
-        weighted, bucketed = weights is not None, buckets is not None
+        weighted, bucketed = weights is not None and groups is None, buckets is not None
+        epoch_size = epoch_size_of(epoch_size, groups, shuffle, {"buckets": bucketed})
         arguments.exclusive(
             {"weights": weighted, "buckets": bucketed, "shuffle='chunks'": shuffle == "chunks"}
         )
@@ -131,7 +138,8 @@ class NDArrayIter(Loader[DataBatch], DataIter):
             "label": named("label", label, label_name),
         }
         fields = open_fields(inputs, layout, adapter, dense, (dtype, label_dtype))
-        selection = select(rows, common_length(fields))
+        selection = select(rows, count := common_length(fields))
+        first = next(iter(inputs["data"].values()))
         fields, by_length = with_buckets(fields, selection, widths)
         plan = Plan(
             selection,
@@ -139,6 +147,8 @@ class NDArrayIter(Loader[DataBatch], DataIter):
             tail,
             shuffle,
             arguments.seed(seed, needed=bool(shuffle) or weighted or draws),
+            epoch_size=epoch_size,
+            groups=None if groups is None else groups_of(groups, weights, first, selection, count),
             weights=weigh(weights, len(selection)) if weighted else None,
             buckets=by_length,
             files=file_orders(field.view.paths for field in fields),

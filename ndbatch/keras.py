@@ -193,6 +193,8 @@ def _require_every_row_in_order(plan: Plan) -> None:
     """`predict` returns only the outputs, so nothing would say which rows they are for."""
     faults = {
         "shuffle": plan.shuffle,
+        "epoch_size": plan.epoch_size not in (None, len(plan.selection)),
+        "groups": plan.groups,
         "weights": plan.weights,
         "buckets": plan.buckets,
         plan.tail_argument: plan.tail == "discard" and plan.size % plan.global_size,

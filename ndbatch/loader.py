@@ -151,7 +151,7 @@ class Loader(ABC, Generic[B]):
 
     @property
     def num_data(self) -> int:
-        """The number of rows iterated, by all parts together."""
+        """The number of rows in an epoch, for all parts together."""
         return self._current.current.epoch.order.size
 
     @property

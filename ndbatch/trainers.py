@@ -87,7 +87,7 @@ class Share:
         if not seeded:  # A drawn seed would differ between ranks, and after a resume.
             plan = replace(plan, seed=int(os.environ.get("PL_GLOBAL_SEED", 0)))
         if self.unshuffled or self.predicting:
-            plan = replace(plan, shuffle=False, weights=None)
+            plan = replace(plan, shuffle=False, epoch_size=None, groups=None, weights=None)
         return replace(plan, tail="keep", buckets=None) if self.predicting else plan
 
     def opened(self) -> Loader[Any]:

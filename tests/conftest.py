@@ -48,7 +48,7 @@ def only_marked_tests_start_jax(request):
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(tmp_path, request):
     """Write an array to a new HDF5 file, and return its dataset, open for reading."""
     numbers = itertools.count()
 
@@ -61,6 +61,7 @@ def stored(tmp_path):
                 writing.create_dataset("x", data=array, **storage)
         return files.enter_context(h5py.File(path, **reopen or {}))["x"]
 
+    store.url_of = lambda path: request.getfixturevalue("server").url_of(path)
     with ExitStack() as files:
         yield store
 

@@ -11,7 +11,6 @@ import scipy.sparse
 
 from ndbatch import NDArrayIter, Ragged, concat, open_array, open_hdf5, view
 from tests.remote.files import WRITERS
-from tests.remote.server import Server
 from tests.support import (
     TAILS,
     Lazy,
@@ -77,21 +76,11 @@ def joined(write):
 
 
 def by_name(kind, remote=False):
-    def make(x, _, folder):
+    def make(x, stored, folder):
         key = WRITERS[kind](path := Path(tempfile.mkdtemp(dir=folder), "data"), x)
-        return open_array(_SERVERS[0].url_of(path) if remote else path, key)
+        return open_array(stored.url_of(path) if remote else path, key)
 
     return make
-
-
-_SERVERS = []
-
-
-@pytest.fixture(scope="module", autouse=True)
-def served(tmp_path_factory):
-    with Server(tmp_path_factory.getbasetemp()) as server:
-        _SERVERS[:] = [server]
-        yield
 
 
 def gzip(x, stored):

@@ -3,10 +3,12 @@
 from ndbatch.plan.chunks import Chunks, StoredInput, leader_of, with_decks
 from ndbatch.plan.epoch import TAILS, Epoch, Plan
 from ndbatch.plan.fingerprints import file_orders
+from ndbatch.plan.groups import Groups
 from ndbatch.plan.order import (
     Buckets,
     Sampled,
     bucket_rows,
+    checked_weights,
     sample_rng,
     transform_rng,
     weigh,
@@ -21,11 +23,13 @@ __all__ = [
     "Buckets",
     "Chunks",
     "Epoch",
+    "Groups",
     "Plan",
     "Sampled",
     "Selection",
     "StoredInput",
     "bucket_rows",
+    "checked_weights",
     "file_orders",
     "leader_of",
     "restore",

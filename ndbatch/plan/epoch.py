@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from ndbatch.arrays import STRETCH, Rows, computed
 from ndbatch.lazy import cached_property
 from ndbatch.plan.chunks import Chunks, DeckOrder, Decks
 from ndbatch.plan.fingerprints import FileOrder
-from ndbatch.plan.order import MOST_ROWS, Buckets, Sampled, Weights, shuffled
+from ndbatch.plan.groups import Groups
+from ndbatch.plan.order import MOST_ROWS, Buckets, Passes, Sampled, Weights, shuffled
 from ndbatch.plan.selection import Selection
 
 TAILS = ("pad", "discard", "roll_over", "keep")
@@ -35,7 +37,10 @@ class Plan:
     seed: int
     parts: int = 1
     part: int = 0
-    # At most one of these four is set.
+    #: The rows in an epoch, for all parts together. `None` is those of the selection.
+    epoch_size: int | None = None
+    # At most one of these five is set.
+    groups: Groups | None = None
     weights: Weights | None = None
     buckets: Buckets | None = None
     sampled: Sampled | None = None
@@ -55,8 +60,13 @@ class Plan:
 
     @property
     def size(self) -> int:
-        """The number of rows iterated, by all parts together."""
-        return len(self.selection if self.sampled is None else self.sampled)
+        """The number of rows in an epoch, for all parts together."""
+        return self.epoch_size or len(self.selection if self.sampled is None else self.sampled)
+
+    @property
+    def each_row_once(self) -> bool:
+        """Whether an epoch has every selected row once, tails aside."""
+        return not (self.weights or self.groups) and self.size == len(self.selection)
 
     @property
     def global_size(self) -> int:
@@ -96,9 +106,11 @@ class Plan:
                 f"{self.tail_argument}={tail!r} with {size} rows gives no batch of "
                 f"batch_size={self.batch_size}{parts}. Lower batch_size, or use {remedy}."
             )
-        if self.shuffle and size > MOST_ROWS:
+        if (self.epoch_size or 0) > MOST_ROWS:
+            raise ValueError(f"epoch_size={size} is too large. Pass at most {MOST_ROWS}.")
+        if self.shuffle and (rows := len(self.selection)) > MOST_ROWS:
             raise ValueError(
-                f"shuffle=True takes at most {MOST_ROWS} rows, not {size}. "
+                f"shuffle=True takes at most {MOST_ROWS} rows, not {rows}. "
                 "Choose some of them with rows=."
             )
         return Order(self, number, size, self.decks)
@@ -131,6 +143,9 @@ class Order:
         selection = plan.chunks.selection if plan.chunks and self.decks else plan.selection
         return selection.at(self.places(positions) if self.places else positions)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "places"}
+
     @cached_property
     def places(self) -> Callable[[Rows], Rows] | None:
         """The function from positions to places of the selection, unless they are the same."""
@@ -139,6 +154,11 @@ class Order:
             return self._drawn[0].take
         if plan.weights:
             return plan.weights.order(plan.seed, number)
+        if plan.groups:
+            return plan.groups.order(self.size, plan.seed, number)
+        if self.size != len(plan.selection):
+            seed = plan.seed if plan.shuffle else None
+            return Passes(len(plan.selection), seed, number * self.size)
         if plan.buckets:
             seed = plan.seed if plan.shuffle else None
             return plan.buckets.order(plan.global_size, plan.tail == "discard", seed, number).take
@@ -147,7 +167,7 @@ class Order:
         return shuffled(self.size, plan.seed, number) if plan.shuffle else None
 
     @property
-    def groups(self) -> list[Rows]:
+    def listed_batches(self) -> list[Rows]:
         """The batches that the user's batch_sampler gave, if there is one."""
         return [] if self.plan.sampled is None else self._drawn[1]
 

@@ -1,4 +1,4 @@
-"""The orders of an epoch: a shuffle, draws by weight, buckets, or the user's own sampler."""
+"""The orders of an epoch: a shuffle, passes, draws by weight, buckets, or the user's sampler."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, unmasked
+from ndbatch.arrays import Array, Rows, runs_of, unmasked
 from ndbatch.lazy import cached_property
 from ndbatch.plan.fingerprints import digest
 from ndbatch.plan.selection import Selection
@@ -22,7 +22,7 @@ from ndbatch.plan.selection import Selection
 #
 # The spawn keys decide every order that a user has ever seen, so they never change.
 
-_ORDER, _TRANSFORM, _SAMPLE, _WORKER, _WORKER_START = range(5)
+_ORDER, _TRANSFORM, _SAMPLE, _WORKER, _WORKER_START, _GROUP = range(6)
 
 
 def order_bits(seed: int, epoch: int, *deck: int) -> np.random.PCG64:
@@ -49,6 +49,11 @@ def worker_seeds(seed: int, epoch: int, position: int, count: int) -> list[int]:
 def worker_start_seed(seed: int, epoch: int, part: int, worker: int) -> int:
     """Return the seed that a worker has during its `worker_init_fn`. It has 63 bits, as torch's."""
     return int(_bits(seed, _WORKER_START, epoch, part, worker).random_raw()) >> 1
+
+
+def group_key(seed: int) -> np.uint64:
+    """Return the key from which every group's passes are shuffled."""
+    return np.uint64(_bits(seed, _GROUP).random_raw())
 
 
 def _bits(seed: int, *key: int) -> np.random.PCG64:
@@ -117,11 +122,45 @@ class _Feistel:
 
 
 # --------------------------------------------------------------------------------------------------
+# The `epoch_size` argument: an epoch is a stretch of an endless run of passes over the rows.
+
+
+class Passes:
+    """The function from positions to places, for an epoch that starts at the draw `first`.
+
+    With a `seed`, each pass has the order that the epoch of its number has without `epoch_size`.
+    """
+
+    def __init__(self, size: int, seed: int | None, first: int) -> None:
+        self._size, self._seed, (self._first, self._offset) = size, seed, divmod(first, size)
+        self._last: tuple[int, Callable[[Rows], Rows]] | None = None
+
+    def __call__(self, positions: Rows) -> Rows:
+        passes, places = np.divmod(positions + self._offset, self._size)
+        for low, high in runs_of(passes) if self._seed is not None and len(passes) else ():
+            number = self._first + int(passes[low])
+            if (last := self._last) is None or last[0] != number:
+                last = self._last = number, shuffled(self._size, self._seed or 0, number)
+            places[low:high] = last[1](places[low:high])
+        return places
+
+
+# --------------------------------------------------------------------------------------------------
 # The `weights` argument: an epoch of draws with replacement, any of which is found by itself.
 
 # The constants of SplitMix64. numpy's own generators cannot skip to scattered positions at once.
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _MIXES = [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]
+
+
+def mixed(numbers: Array, key: Array | np.uint64) -> Array:
+    """Return 64 random bits for each of these unsigned numbers."""
+    bits: Array = numbers * _STEP + key
+    for shift, factor in _MIXES:
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,12 +175,7 @@ class Weights:
         return partial(self._draw, np.uint64(order_bits(seed, epoch).random_raw()))
 
     def _draw(self, key: np.uint64, positions: Rows) -> Rows:
-        bits = positions.astype(np.uint64) * _STEP + key
-        for shift, factor in _MIXES:
-            bits ^= bits >> np.uint64(shift)
-            bits *= np.uint64(factor)
-        bits ^= bits >> np.uint64(31)
-        numbers = (bits >> np.uint64(11)) * 2.0**-53
+        numbers = (mixed(positions.astype(np.uint64), key) >> np.uint64(11)) * 2.0**-53
         # A search for ascending numbers stays in the cache, which repays the sort twice over.
         ascending, places = numbers.argsort(), np.empty(len(numbers), np.int64)
         places[ascending] = self.ends.searchsorted(numbers[ascending], "right")
@@ -150,26 +184,35 @@ class Weights:
 
 def weigh(weights: Any, size: int) -> Weights:
     """Check the user's `weights` against `size` iterated rows."""
-    values = unmasked("weights", weights)
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"weights has dtype {values.dtype}. Pass one number for each row.")
-    if values.shape != (size,):
+    if (values := checked_weights(weights)).shape != (size,):
         raise ValueError(
             f"weights has shape {values.shape}, but {size} rows are iterated. Pass one number for "
-            "each of them, such as class_weights[labels]."
+            "each of them. For one number for each class, add groups=labels."
+        )
+    ends = np.cumsum(values)
+    # Weights that are worked out on another machine can differ in their last bits.
+    return Weights(ends / ends[-1], digest("<f4", values))
+
+
+def checked_weights(weights: Any) -> Array:
+    """Return the user's `weights` as floats, of which the largest is 1."""
+    values = unmasked("weights", weights)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(
+            f"weights has dtype {values.dtype}. Pass one number for each row or, with groups=, for "
+            "each group."
         )
     values = values.astype(np.float64) + 0.0  # -0.0 would have another fingerprint.
     bad = np.flatnonzero(~np.isfinite(values) | (values < 0))
     if len(bad):
         raise ValueError(
-            f"weights[{bad[0]}] is {values[bad[0]]}. Every weight must be finite and not negative."
+            f"weights[{bad[0]}] is {values.flat[bad[0]]}. Every weight must be finite and not "
+            "negative."
         )
     if not values.any():
         raise ValueError("weights are all zero, so no row can be drawn. Make one positive.")
-    values /= values.max()  # Or the sum could overflow.
-    ends = np.cumsum(values)
-    # Weights that are worked out on another machine can differ in their last bits.
-    return Weights(ends / ends[-1], digest("<f4", values))
+    scaled: Array = values / values.max()  # Or their sum could overflow.
+    return scaled
 
 
 # --------------------------------------------------------------------------------------------------

@@ -29,8 +29,9 @@ def save(epoch: Epoch, taken: int) -> dict[str, Any]:
     decks = [order.decks if order else None for order in (epoch.order, epoch.before)]
     # Between two epochs the order of the files makes no difference.
     files = [*map(list, plan.files)] if taken or epoch.carried else []
+    drawing = _drawing(plan) if any(_drawing(plan).values()) else {}
     return {
-        "format": 2 if files else 1,
+        "format": 2 if files or drawing else 1,
         **_ordering(plan),
         "seed": plan.seed,
         "epoch": epoch.number,
@@ -40,7 +41,7 @@ def save(epoch: Epoch, taken: int) -> dict[str, Any]:
         "global_batch_size": plan.global_size,
         **{key: list(w) if w else None for key, w in zip(_ARRANGEMENTS, decks, strict=True)},
         "chunks": plan.chunks.fingerprint if plan.chunks and any(decks) else None,
-        **({"files": files} if files else {}),
+        **({"files": files, **drawing} if files or drawing else {}),
     }
 
 
@@ -78,12 +79,20 @@ def restore(plan: Plan, state: Any) -> Epoch:
 def _ordering(plan: Plan) -> dict[str, Any]:
     """Return what a state must agree with, by the name of the argument behind it."""
     return {
-        "num_data": plan.size,
+        "num_data": len(plan.selection),
         "shuffle": False if plan.weights else plan.shuffle,
         "tail": plan.tail,
         "rows": plan.selection.fingerprint,
         "weights": plan.weights and plan.weights.fingerprint,
         "buckets": plan.buckets and plan.buckets.fingerprint,
+    }
+
+
+def _drawing(plan: Plan) -> dict[str, Any]:
+    """The same for the keys that only format 2 has, and only if one of them is set."""
+    return {
+        "epoch_size": None if plan.size == len(plan.selection) else plan.size,
+        "groups": plan.groups and plan.groups.fingerprint,
     }
 
 
@@ -118,7 +127,11 @@ def _checked(plan: Plan, state: Any) -> dict[str, Any]:
         require(key, _count(state[key]))
     for key in ("shuffle", "tail", "rows", "weights", "buckets", "chunks"):
         require(key, isinstance(state[key], bool | str | None))
-    size, carried, position = state["num_data"], state["carried"], state["position"]
+    for key, kind in (("epoch_size", int), ("groups", str)):
+        value = state.setdefault(key, None)
+        require(key, value is None or (type(value) is kind and state["format"] > 1))
+    size = state["epoch_size"] or state["num_data"]
+    carried, position = state["carried"], state["position"]
     require("format", state["format"] > 0)
     require("tail", state["tail"] in TAILS)
     require("global_batch_size", state["global_batch_size"] > 0)
@@ -147,7 +160,7 @@ def _malformed(state: Mapping[str, Any], key: str) -> ValueError:
 
 
 def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:
-    wanted = _ordering(plan)
+    wanted = _ordering(plan) | _drawing(plan)
     # The tail is a part of the order only where rows are carried, or set aside before a sort.
     if not (state["carried"] or (plan.buckets and "discard" in (plan.tail, state["tail"]))):
         del wanted["tail"]
@@ -159,6 +172,8 @@ def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:
             fault = f"{name}={state[key]!r}, and this iterator has {ours!r}"
             if key in ("rows", "weights", "buckets"):
                 fault = f"other {key}{' or row lengths' * (key == 'buckets')} than this iterator's"
+            if key == "groups":
+                fault = "other groups, or other weights for them, than this iterator's"
             remedy = "Build the iterator with the same data and arguments"
             if key == "global_batch_size":
                 remedy = "With buckets, keep batch_size * num_parts as it was"

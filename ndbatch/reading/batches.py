@@ -215,9 +215,8 @@ class Pipeline:
         # The one call that gives the backend a new array of a plain dtype, if there is one.
         self._zero_copy = adapter.zero_copy(np.dtype(np.int64))
         #: The most batches in a block.
-        self.most_batches = min(
-            adapter.most_batches, *(field.view.source.hints.most_batches for field in fields)
-        )
+        sources = (leaf.source for field in fields for leaf in field.view.leaves)
+        self.most_batches = min(adapter.most_batches, *(s.hints.most_batches for s in sources))
         self._schema: Schema | None = None
         # The axis counts and sparseness of the transform's last output, which `_schema` is for.
         self._form: list[tuple[int, bool]] = []

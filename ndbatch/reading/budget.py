@@ -152,8 +152,8 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
     """Share out what reading may take. `leader` is the field whose chunks are shuffled."""
     fields, buffer_bytes = pipeline.fields, limits.buffer_bytes
     row_maps: dict[Source, dict[RowMap | None, None]] = {}
-    for field in fields:
-        row_maps.setdefault(field.view.source, {})[field.view.row_map] = None
+    for leaf in (leaves := [leaf for field in fields for leaf in field.view.leaves]):
+        row_maps.setdefault(leaf.source, {})[leaf.row_map] = None
     sources = list(row_maps)
     threads = _threads(sources, limits)
     needs = [
@@ -163,7 +163,7 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
 
     objects = {each.source: each.object_bytes for each in needs}
     row_bytes = sum(field.row_bytes(plan.selection) for field in fields) + 8  # And its number.
-    row_bytes += sum(objects[field.view.source] * field.stored_rows for field in fields)
+    row_bytes += sum(objects[v.source] * (v.row_map.length if v.row_map else 1) for v in leaves)
     _check_fits(plan, batch_bytes := plan.batch_rows * row_bytes)
     # The larger a block, the thinner Python's overhead is spread; but its batches pin it.
     block_bytes = min(pipeline.block_bytes, buffer_bytes)
@@ -309,7 +309,8 @@ def _merged_groups(needs: RowsNeeded, plan: Plan) -> int:
     if plan.decks or plan.in_order or plan.weights:
         return 1
     groups, spec = needs.groups, needs.source.spec
-    if plan.parts > 1 and needs.group_uses(plan) < _CERTAIN_USES * plan.parts:
+    whole = plan.parts == 1 and plan.each_row_once
+    if not whole and needs.group_uses(plan) < _CERTAIN_USES * plan.parts:
         return 1
     size = max(groups.decoded_bytes, needs.stored_bytes(range(min(groups.rows, spec.shape[0]))))
     # The chunk at the edge of a sparse group is fetched for both sides.
@@ -325,7 +326,8 @@ def _sizes(
     in_decks = bool(plan.decks) and _follows_decks(needs, plan, leader)
     own = needs.each_row(selection, not (in_order or in_decks))
     stored_bytes = needs.row_bytes(selection)
-    if plan.weights and isinstance(source.spec, UnevenSpec):  # They may favour the long rows.
+    # Weights may favour the long rows.
+    if (plan.weights or plan.groups) and isinstance(source.spec, UnevenSpec):
         drawn = needs.firsts((epoch := plan.epoch(0)).rows(0, min(epoch.end, _SAMPLED_DRAWS)))
         stored_bytes = max(stored_bytes, needs.stored_bytes(drawn) // len(drawn))
     row_bytes = round(own.stored * stored_bytes)
@@ -350,9 +352,11 @@ def _sizes(
     extent, span_rows = len(needs.extent(selection)), rows
     # Without chunks to decode, a group only spares calls and pages, and wide rows need neither.
     if groups.rows == 1 or (sizes.wide and not groups.decoded_bytes):
-        span_rows = 1 if needs.single or needs.group_uses(plan) <= groups.rows else rows
+        uses = 1 if needs.single else needs.group_uses(plan, max(plan.size, len(selection)))
+        span_rows = 1 if uses <= groups.rows else rows
     if span_rows > 1 and in_order:
-        span_rows = min(rows, plan.batch_size + -(-needs.longest_group() * rows // extent))
+        in_a_pass = -(-len(selection) // plan.parts)
+        span_rows = min(rows, plan.batch_size + -(-needs.longest_group() * in_a_pass // extent))
     elif span_rows > 1 and in_decks and plan.decks:
         span_rows = min(rows, math.ceil(_deck_excess(needs, plan) * rows / plan.decks.each))
         if not needs.single:  # Windows reach beyond their deck's chunks.
@@ -420,7 +424,8 @@ def _prefetcher(needs: RowsNeeded, plan: Plan, room: int) -> Prefetcher | None:
     if not (source := needs.source).hints.paged:
         return None
     # The system itself reads ahead of a map that is read in order, and with less work.
-    scanned = plan.in_order and plan.parts == 1 and plan.size == len(plan.selection.extent())
+    scanned = plan.in_order and plan.parts == 1
+    scanned &= len(plan.selection) == len(plan.selection.extent())
     if scanned and needs.plain and not source.groups:
         return None
     return prefetcher_for(needs, room)

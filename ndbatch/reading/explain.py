@@ -9,6 +9,7 @@ from ndbatch.plan import Epoch, Plan
 from ndbatch.reading.budget import Budget, Input
 from ndbatch.reading.fields import Field
 from ndbatch.reading.policy import Way
+from ndbatch.sources import Source, SourceView
 from ndbatch.text import printable
 
 # A random order cannot help decoding again, so it warns only when that is extreme. Any other
@@ -19,16 +20,21 @@ _FEW_CHUNKS = 16
 
 def readings(fields: list[Field], budget: Budget) -> list[str]:
     """Say for each field how it is read."""
-    first = {field.view.source: field for field in reversed(fields)}
-    inputs, found = {each.source: each for each in budget.inputs}, []
-    for field in fields:
-        each, shared = inputs[field.view.source], first[field.view.source]
-        way = _way(each)
+    first, inputs = _first_fields(fields), {each.source: each for each in budget.inputs}
+
+    def reading(view: SourceView, field: Field) -> str:
+        if view.inputs:
+            each = " and ".join(dict.fromkeys(f"({reading(v, field)})" for v in view.inputs))
+            return "; ".join(filter(None, [view.description, f"mapped from {each}"]))
+        way, shared = _way(inputs[view.source]), first[view.source]
         way = f"read together with {shared.title}" if way and shared is not field else way
-        found.append(
-            "; ".join(filter(None, [field.view.description, each.source.hints.route, way]))
-        )
-    return found
+        return "; ".join(filter(None, [view.description, view.source.hints.route, way]))
+
+    return [reading(field.view, field) for field in fields]
+
+
+def _first_fields(fields: list[Field]) -> dict[Source, Field]:
+    return {leaf.source: field for field in reversed(fields) for leaf in field.view.leaves}
 
 
 def _way(each: Input) -> str:
@@ -59,6 +65,10 @@ def explain(fields: list[Field], epoch: Epoch, budget: Budget) -> str:
     order = f"shuffled with seed {plan.seed}" if plan.shuffle else "in order"
     if plan.weights:
         order = f"drawn by weight with seed {plan.seed}"
+    if plan.groups:
+        order += f" from {len(plan.groups.sizes):,} groups"
+    if plan.size != len(plan.selection):
+        order += f" out of {len(plan.selection):,} rows"
     if plan.decks:
         order += f" in {plan.decks.each} decks of chunks"
     if plan.buckets:
@@ -96,7 +106,7 @@ def advice(fields: list[Field], plan: Plan, leader: Field | None, budget: Budget
             "batches will follow the order of the file. Raise buffer_bytes, or use shuffle=True."
         )
     if words := repeated_decodes(fields, plan, budget):
-        chunks = plan.shuffle is True and not (plan.weights or plan.buckets)
+        chunks = plan.shuffle is True and plan.each_row_once and not plan.buckets
         yield f"{words} Or raise buffer_bytes" + ', or use shuffle="chunks"' * chunks + "."
 
 
@@ -107,7 +117,7 @@ def repeated_decodes(fields: list[Field], plan: Plan, budget: Budget) -> str:
     worst = max(decoded, key=lambda each: each.decodes, default=None)
     if worst is None or worst.decodes <= (_MANY_RANDOM_DECODES if exact else _MANY_DECODES):
         return ""
-    title = next(field.title for field in fields if field.view.source is worst.source)
+    title = _first_fields(fields)[worst.source].title
     order = "An exact shuffle" if exact else "shuffle='chunks'" if plan.shuffle else "This order"
     remedy = "Give scratch= a folder with more room, and raise scratch_bytes if you have set it."
     if worst.source.spec.dtype.hasobject:

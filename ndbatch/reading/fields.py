@@ -61,11 +61,6 @@ class Field:
         return isinstance(self.spec, CsrSpec) and not self.sparse
 
     @property
-    def stored_rows(self) -> int:
-        """The stored rows that each of its rows is made from."""
-        return self.view.row_map.length if self.view.row_map else 1
-
-    @property
     def gathered_under_gil(self) -> bool:
         """Whether to gather it is mostly work that threads cannot share."""
         spec, row_map = self.spec, self.view.row_map
@@ -78,13 +73,9 @@ class Field:
 
     def row_bytes(self, selection: Selection) -> int:
         """Return the memory for an average selected row: as read or as delivered, the larger."""
-        read = -(-self.spec.bytes_of(selection.rows) // len(selection))
-        if self.view.finish:  # It may keep little of what is gathered for it.
-            stored = self.view.source.spec
-            each = stored.bytes_of(range(stored.shape[0])) // max(1, stored.shape[0])
-            if self.view.crop is not None:
-                each = stored.dtype.itemsize * math.prod(map(len, self.view.crop))
-            read = max(read, each * self.stored_rows)
+        read = max(
+            -(-self.spec.bytes_of(selection.rows) // len(selection)), self.view.gathered_bytes
+        )
         if self.sparse:
             return read * -(-self.dtype.itemsize // self.spec.dtype.itemsize)
         itemsize = max(self.dtype.itemsize, self.spec.dtype.itemsize)

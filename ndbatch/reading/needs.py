@@ -188,7 +188,7 @@ class RowsNeeded:
     def single(self) -> bool:
         """Whether all the fields make a row from one and the same stored row."""
         (row_map, *others) = self.row_maps
-        return not others and (row_map is None or row_map.length == 1)
+        return not others and (row_map is None or (row_map.length == 1 and not row_map.overlapping))
 
     @property
     def run_count(self) -> int:
@@ -283,13 +283,13 @@ class RowsNeeded:
             return self.groups.rows
         return int(np.diff(self.groups.edges).max())
 
-    def group_uses(self, plan: Plan) -> float:
-        """Return about how many of an epoch's rows need any one group."""
+    def group_uses(self, plan: Plan, count: int | None = None) -> float:
+        """Return about how many of an epoch's rows, or of `count`, need any one group."""
         if self.source.groups is None:
             return 1
         each, rows = self.each_row(plan.selection, scattered=True), self.groups.rows
         groups = max(1, len(self.extent(plan.selection)) / rows)
-        return plan.size * (each.runs + (each.stored - each.runs) / rows) / groups
+        return (count or plan.size) * (each.runs + (each.stored - each.runs) / rows) / groups
 
     def boxes(self) -> list[Box]:
         """Return the fewest boxes of which a step can hold a group, as far as the chunks allow."""

@@ -33,7 +33,7 @@ from ndbatch.reading.needs import RowsNeeded
 from ndbatch.reading.policy import Way
 from ndbatch.reading.prefetch import Prefetcher
 from ndbatch.reading.spans import Fault, Kept, Pass, Span
-from ndbatch.reading.store import KeptStore, take_now
+from ndbatch.reading.store import KeptStore, read_now, take_now
 from ndbatch.sources import Source, SourceView, hdf5, inside_array_like
 from ndbatch.storage.scratch import ScratchError
 from ndbatch.workers import ThreadPool
@@ -273,8 +273,7 @@ class SourceRows:
 
     def read(self, indices: Indices) -> Column:
         """Return these rows."""
-        take = partial(take_now, self.view.source, prefetcher=self._prefetcher)
-        return self.view.read(take, np.array(indices, np.int64))
+        return read_now(self.view, np.array(indices, np.int64), self._prefetcher)
 
     def _scanned(self, indices: Indices) -> Iterator[Any]:
         for column in scan_view(self.view, indices, threads=0):
@@ -291,7 +290,8 @@ def scan_view(
     view: SourceView, indices: Indices | None = None, threads: int | None = None
 ) -> Generator[Column, None, None]:
     """Yield a view's rows, or those at `indices`, a megabyte at a time. There must be some."""
-    source, chosen = view.source, range(view.spec.shape[0]) if indices is None else indices
+    sources = [leaf.source for leaf in view.leaves]
+    chosen = range(view.spec.shape[0]) if indices is None else indices
     rows = Selection(chosen if isinstance(chosen, range) else np.asarray(chosen, np.int64))
     row_bytes = _field(view).row_bytes(rows)
     if view.spec.dtype.hasobject:
@@ -299,8 +299,8 @@ def scan_view(
     size = min(max(1, PINNED_BYTES // max(1, row_bytes)), _SCANNED_ROWS)
     plan = Plan(rows, size, "keep", False, 0)
     # With room for a few row groups, each is decoded once.
-    groups = 4 * source.groups.decoded_bytes if source.groups else 0
-    room = min(max(_LEAST_BUFFER_BYTES, groups, buffer_for_all_cores(source)), BUFFER_BYTES)
+    groups = 4 * sum(source.groups.decoded_bytes for source in sources if source.groups)
+    room = min(max(_LEAST_BUFFER_BYTES, groups, *map(buffer_for_all_cores, sources)), BUFFER_BYTES)
     reader = column_reader([view], plan, Limits(threads, room))
     with closing(reader.feed(plan.epoch(0), 0)) as blocks:
         for block in blocks:

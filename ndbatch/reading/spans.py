@@ -21,7 +21,7 @@ from ndbatch.reading.piles import Pile, Piles, listed_piles, scan_steps
 from ndbatch.reading.policy import SLOT_BYTES, Way
 from ndbatch.reading.prefetch import Lookahead, Prefetcher
 from ndbatch.reading.store import KeptStore, job_functions, span_store
-from ndbatch.sources import Gatherer, Source
+from ndbatch.sources import Gatherer, Source, SourceView
 from ndbatch.stats import count_read
 from ndbatch.storage.bytes import Unreachable
 from ndbatch.storage.scratch import ScratchError
@@ -205,10 +205,12 @@ class Span:
             each.source: self._supply(each, piles.get(each.source), urgent, jobs)
             for each in budget.inputs
         }
-        views = ((f.view, supplies[f.view.source]) for f in shared.pipeline.fields)
-        self._readers = [
-            view.reader(own.take, rows, own.slots, own.gatherer) for view, own in views
-        ]
+
+        def reader(leaf: SourceView) -> Callable[[slice], Column]:
+            own = supplies[leaf.source]
+            return leaf.reader(own.take, rows, own.slots, own.gatherer)
+
+        self._readers = [field.view.combined(reader, rows) for field in shared.pipeline.fields]
         jobs.sort(key=lambda job: job[0])
         self._first_uses, self._jobs = [use for use, _ in jobs], [job for _, job in jobs]
         self._calls, self._waited = shared.pool.submit_all(self._jobs), 0

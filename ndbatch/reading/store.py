@@ -33,7 +33,7 @@ from ndbatch.reading.needs import (
 )
 from ndbatch.reading.prefetch import Lookahead, Prefetcher
 from ndbatch.reading.requests import Requests
-from ndbatch.sources import Crop, Source
+from ndbatch.sources import Crop, RowMap, Source, SourceView
 from ndbatch.stats import count_read
 from ndbatch.storage.scratch import ScratchFile
 
@@ -244,6 +244,28 @@ def take_now(
     for job in job_functions(store, jobs, prefetcher):
         job()
     return store.find(stored, crop) if slots is None else store.take(slots, crop)
+
+
+def read_now(view: SourceView, rows: Rows, prefetcher: Prefetcher | None = None) -> Column:
+    """As `take_now`, for a view's rows. `prefetcher` is for its first source."""
+    sharing: dict[Source, list[RowMap | None]] = {}
+    for leaf in view.leaves:
+        sharing.setdefault(leaf.source, []).append(leaf.row_map)
+    takes: dict[Source, Callable[..., Column]] = {}
+    for source, row_maps in sharing.items():
+        own = prefetcher if source is view.source else None
+        takes[source] = partial(take_now, source, prefetcher=own)
+        if source.groups and row_maps[1:]:  # Each chunk is decoded once for all of them.
+            store, _, jobs = span_store(RowsNeeded(source, (*row_maps,)), rows, len(rows))
+            for job in job_functions(store, jobs, own):
+                job()
+            takes[source] = store.find
+
+    def reader(leaf: SourceView) -> Callable[[slice], Column]:
+        windows = None if leaf.source.groups or prefetcher else leaf.source.window_gatherer
+        return leaf.reader(takes[leaf.source], rows, None, windows)
+
+    return view.combined(reader, rows)(slice(0, len(rows)))
 
 
 def job_functions(

@@ -333,9 +333,10 @@ def stored_columns(dataset: Any) -> tuple[dict[int, SourceView], list[Any]]:
             break
     found = {}
     for place, column in enumerate(dataset._columns):
-        if isinstance(column, SourceRows) and (groups := column.view.source.groups):
-            row_map = column.view.row_map
-            if groups.decoded_bytes and (groups.rows > 1 or (row_map and row_map.length > 1)):
+        for leaf in column.view.leaves if isinstance(column, SourceRows) else ():
+            groups, row_map = leaf.source.groups, leaf.row_map
+            shared = row_map and (row_map.length > 1 or row_map.overlapping)
+            if groups and groups.decoded_bytes and (groups.rows > 1 or shared):
                 found[place] = column.view
     return found, subsets
 
@@ -372,6 +373,13 @@ def joined_paths(dataset: Any) -> Iterator[Sequence[str]]:
         yield from joined_paths(dataset._dataset)
     elif is_torch_subset(dataset):
         yield from joined_paths(dataset.dataset)
+
+
+def first_input(dataset: Any) -> Any:
+    """Return the first source of a dataset that has all its rows, or else the dataset."""
+    while isinstance(dataset, _Transformed | ArrayDataset):
+        dataset = dataset._dataset if isinstance(dataset, _Transformed) else dataset._given[0]
+    return dataset
 
 
 def plain_arrays(dataset: Any) -> list[Any] | None:

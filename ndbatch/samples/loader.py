@@ -14,6 +14,7 @@ from ndbatch import arguments
 from ndbatch.arrays import Rows, native
 from ndbatch.backends import Adapter, Backend, open_adapter
 from ndbatch.batchify.functions import Stack, checked
+from ndbatch.grouping import epoch_size_of, groups_of
 from ndbatch.inputs import open_fields, reopened
 from ndbatch.loader import Loader
 from ndbatch.plan import Plan, Sampled, Selection, file_orders, weigh
@@ -23,6 +24,7 @@ from ndbatch.reading.reader import ReaderArguments
 from ndbatch.samples.datasets import (
     Sample,
     by_row,
+    first_input,
     joined_paths,
     plain_arrays,
     reads_batches,
@@ -65,7 +67,10 @@ class DataLoader(Loader[Any], Generic[Sample]):
             global generator.
         backend: "numpy", "torch" or "jax".
         device: A torch device, or a JAX device or `NamedSharding`.
-        weights: One number for each sample. Each epoch then draws by weight, with replacement.
+        epoch_size: As for `NDArrayIter`.
+        groups: The same. The first input is the dataset, or an `ArrayDataset`'s first.
+        weights: One number for each of the `groups`, or else for each sample. Each epoch then draws
+            samples by weight, with replacement.
         num_parts: How many processes share each epoch, or "auto" to ask torch or JAX. `None` is 1,
             and refuses to loop in a group of several.
         part_index: Which of them this is, from 0.
@@ -96,6 +101,8 @@ class DataLoader(Loader[Any], Generic[Sample]):
         seed: int | None = None,
         backend: Backend = "numpy",
         device: Any = None,
+        epoch_size: int | None = None,
+        groups: Any = None,
         weights: Any = None,
         num_parts: int | Literal["auto"] | str | None = None,
         part_index: int = 0,
@@ -112,7 +119,13 @@ class DataLoader(Loader[Any], Generic[Sample]):
         self._batchify_argument, batchify_fn = batchify_of(batchify_fn, collate_fn)
         self._dataset, self._samplers = dataset, (sampler, batch_sampler)
         self._samples = by_row(dataset, sampler is not None or batch_sampler is not None)
-        plan = _plan(self._samples, batch_size, shuffle, sampler, tail, batch_sampler, weights)
+        by_sample = weights if groups is None else None
+        plan = _plan(self._samples, batch_size, shuffle, sampler, tail, batch_sampler, by_sample)
+        own_order = {plan.sampled.argument: True} if plan.sampled is not None else {}
+        plan = replace(plan, epoch_size=epoch_size_of(epoch_size, groups, plan.shuffle, own_order))
+        if groups is not None:
+            first, every = first_input(self._samples), plan.selection
+            plan = replace(plan, groups=groups_of(groups, weights, first, every, len(every)))
         count = arguments.integer("num_workers", num_workers, 0)
         self._workers = Workers(
             count,
@@ -174,7 +187,7 @@ class DataLoader(Loader[Any], Generic[Sample]):
         """This part's indices for the current epoch, in delivery order."""
         if self._samplers[1] is None:
             return super().idx
-        return np.concatenate(self._stream.current.epoch.order.groups)
+        return np.concatenate(self._stream.current.epoch.order.listed_batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, and tell your sampler if it has a `set_epoch` too."""
@@ -202,7 +215,7 @@ class DataLoader(Loader[Any], Generic[Sample]):
             inputs = {f"source {place}": array for place, array in enumerate(self._arrays)}
             fields = open_fields({"data": inputs}, "N", adapter)
             fields = [replace(field, dtype=native(field.dtype)) for field in fields]
-            hints = Hints.over([field.view.source for field in fields], "")
+            hints = Hints.over([leaf.source for f in fields for leaf in f.view.leaves], "")
             threads = self.num_workers if hints.threads and not hints.thread_bound else 0
             reading = ReaderArguments(
                 fields, "N", None, adapter, replace(self._limits, num_workers=threads), reopened

@@ -267,7 +267,7 @@ class StoredSamples:
         views, subsets = stored_columns(self._dataset)
         if not views:
             return
-        plan, groups, batches = epoch.plan, epoch.order.groups, range(first, epoch.batches)
+        plan, groups, batches = epoch.plan, epoch.order.listed_batches, range(first, epoch.batches)
         counts = (len(groups[n]) if groups else len(_stretch(epoch, n)) for n in batches)
         if subsets or plan.sampled is not None:
             # Then the epoch's rows are listed. They may be any of the views' in the next one.

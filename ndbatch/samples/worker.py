@@ -45,7 +45,7 @@ class Task:
     def of(cls, epoch: Epoch, batch: int) -> Task:
         """Return the task for a batch of an epoch."""
         plan, start, stop = epoch.plan, epoch.start_of(batch), epoch.start_of(batch + 1)
-        rows = epoch.order.groups[batch] if epoch.order.groups else epoch.rows(start, stop)
+        rows = listed[batch] if (listed := epoch.order.listed_batches) else epoch.rows(start, stop)
         positions = range(epoch.on_line(start) + plan.part, epoch.on_line(stop), plan.parts)
         return cls(rows.tolist(), plan.seed, epoch.number, positions)
 

@@ -45,6 +45,9 @@ class _Joined(Source):
         pieces = [piece for source in sources for piece in source.pieces]
         super().__init__(spec, hints, reads=sources, pieces=pieces)
 
+    def parts(self) -> list[Source]:
+        return [part for source in self._sources for part in source.parts()]
+
     def request(self, starts: Rows, stops: Rows) -> int:
         starts, stops = disjoint(starts, stops)
         edges, asked = np.array(self._first_rows), 0

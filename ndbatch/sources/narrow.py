@@ -125,6 +125,9 @@ class Converted(RowWise):
         self.inner.read_crop(rows, crop, stored := np.empty(out.shape, self.inner.spec.dtype))
         out[...] = self._convert(stored)
 
+    def request_crop(self, starts: Rows, stops: Rows, crop: Crop) -> int:
+        return self.inner.request_crop(starts, stops, crop)
+
 
 # --------------------------------------------------------------------------------------------------
 # Some places on the later axes of dense rows.
@@ -160,9 +163,13 @@ class _Cropped(Wrapper):
         self._read(rows, list(map(within, self._axes, crop)), out)
 
     def request(self, starts: Rows, stops: Rows) -> int:
+        return self.request_crop(starts, stops, list(map(range, self.spec.shape[1:])))
+
+    def request_crop(self, starts: Rows, stops: Rows, crop: Crop) -> int:
         if not all(self.spec.shape):
             return 0
-        return self.inner.request_crop(starts, stops, [distinct(a)[0] for a in self._axes])
+        places = map(within, self._axes, crop)
+        return self.inner.request_crop(starts, stops, [distinct(each)[0] for each in places])
 
     def _read(self, rows: Rows, axes: Sequence[RowList], out: Array) -> None:
         if not out.size:
@@ -324,6 +331,22 @@ class _Columns(RowWise):
 
 
 # --------------------------------------------------------------------------------------------------
+# Ragged rows that have one length.
+
+
+class Evened(RowWise):
+    """The same as dense rows."""
+
+    def __init__(self, inner: Source, length: int) -> None:
+        count, _, *rest = inner.spec.shape
+        super().__init__(inner, DenseSpec((count, length, *rest), inner.spec.dtype))
+
+    def changed(self, column: Column) -> Column:
+        assert isinstance(column, RaggedRows)
+        return Dense(column.end_to_end().reshape(column.count(), *self.spec.shape[1:]).copy())
+
+
+# --------------------------------------------------------------------------------------------------
 # Trajectories as one line of time steps, so that a window of one needs only its own steps.
 
 # Steps that lie in no chunk are read about this much at a time.
@@ -459,8 +482,9 @@ class _OneRow(Source):
         piece = Piece(spec, stored.chunk and 1, stored.hdf5_objects, sides)
         groups = inner.groups and RowGroups(1, spec.row_bytes)
         super().__init__(spec, inner.hints, reads=[inner], groups=groups, pieces=[piece])
-        if inner.chunk_starts:
-            self.chunk_starts = (range(0, spec.shape[1], rows), *inner.chunk_starts)
+        if inner.groups and spec.row_bytes:
+            later = inner.chunk_starts or [range(1)] * (len(spec.shape) - 2)
+            self.chunk_starts = (range(0, spec.shape[1], rows), *later)
         # The inner rows that are read at once: whole groups, of about a job in all.
         self._inner = inner
         self._step = rows * max(1, JOB_BYTES // max(1, inner.spec.bytes_of(range(rows))))

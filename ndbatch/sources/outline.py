@@ -51,6 +51,8 @@ class Outline:
 
 #: Paths of files whose sizes and times change with some values, or else such stamps themselves.
 Stamps = Sequence[str | tuple[Any, ...]]
+#: Among those, it stands for something else that the values depend on, such as a function.
+UNSTAMPED = ("unstamped",)
 
 
 class Origin(NamedTuple):

@@ -74,6 +74,8 @@ class Hints:
     stable: bool = False
     #: Whether reading runs the user's own object.
     foreign: bool = False
+    #: Whether a function of the user's makes its rows, so that they are worth keeping.
+    mapped: bool = False
     #: The number of threads that help, for when the user names none.
     threads: int = 0
     #: Whether it may be tied to the thread that made it, as sqlite is. Then only the user's
@@ -102,6 +104,7 @@ class Hints:
             paged=any(each.paged for each in hints),
             stable=all(each.stable for each in hints),
             foreign=any(each.foreign for each in hints),
+            mapped=any(each.mapped for each in hints),
             threads=max(each.threads for each in hints),
             thread_bound=any(each.thread_bound for each in hints),
             holds_gil=any(each.holds_gil for each in hints),
@@ -224,6 +227,10 @@ class Source(ABC):
         size = 0 if self.groups else self.spec.bytes_of(rows)  # The engine sizes a job by groups.
         return stretches(len(rows), max(1, len(rows) // max(1, size // JOB_BYTES)))
 
+    def parts(self) -> list[Source]:
+        """Return the sources that have its rows end to end, each with chunks of its own."""
+        return [self]
+
     def undecoded(self) -> Source:
         """Return a source of the same rows that leaves stored text as bytes, if it can."""
         return self
@@ -320,6 +327,8 @@ class RowMap(ABC):
     length = run_count = 1
     #: Whether the rows are windows, even of one step.
     windowed = False
+    #: Whether many rows need the same stored row, even if each needs only one.
+    overlapping = False
 
     @property
     def lead(self) -> tuple[int, ...]:
@@ -338,6 +347,10 @@ class RowMap(ABC):
     @abstractmethod
     def extent(self, rows: range) -> range:
         """Return a run of stored rows that has all those of `rows`."""
+
+    def gather(self, take: Callable[[Rows], Column], rows: Rows) -> Column:
+        """Return what `rows` are made from, end to end, given the way to stored rows."""
+        return take(self.stored(rows))
 
     def runs(self, rows: Rows) -> tuple[Rows, Rows]:
         """Return the starts and stops of runs that hold those stored rows, with a line a row."""
@@ -372,11 +385,46 @@ class SourceView:
     meaning: Meaning = field(default_factory=Meaning)
     #: The files that its rows are joined from, in order, as far as those are known.
     paths: tuple[str, ...] = ()
+    #: If it is made of the same rows of other views: those, and what `combine`s their columns.
+    #: Then `source` is the first one's, and only the `leaves` are read.
+    inputs: tuple[SourceView, ...] = ()
+    combine: Callable[[list[Column], Rows], Column] | None = None
 
     @classmethod
     def plain(cls, source: Source, meaning: Meaning | None = None) -> SourceView:
         """Return the view of a source as it is stored."""
         return cls(source, source.spec, source.pieces, meaning=meaning or source.meaning)
+
+    @property
+    def leaves(self) -> list[SourceView]:
+        """The views of sources that it is made of, or else itself."""
+        return [leaf for each in self.inputs for leaf in each.leaves] or [self]
+
+    @property
+    def gathered_bytes(self) -> int:
+        """About what is gathered for one row, where a finishing step may keep little of that."""
+        stored, steps = self.source.spec, self.row_map.length if self.row_map else 1
+        if self.inputs:
+            return sum(each.gathered_bytes + each.spec.bytes_of(range(1)) for each in self.inputs)
+        if not self.finish or (self.row_map and self.row_map.overlapping):
+            return 0
+        if self.crop is not None:
+            return steps * stored.dtype.itemsize * math.prod(map(len, self.crop))
+        return steps * (stored.bytes_of(range(stored.shape[0])) // max(1, stored.shape[0]))
+
+    def close(self) -> None:
+        """Close the files that were opened for it."""
+        for leaf in self.leaves:
+            leaf.source.close()
+
+    def combined(
+        self, reader: Callable[[SourceView], Callable[[slice], Column]], rows: Rows
+    ) -> Callable[[slice], Column]:
+        """Return what gives any stretch of `rows`, given the way to that for each of its leaves."""
+        if (combine := self.combine) is None:
+            return reader(self)
+        readers = [each.combined(reader, rows) for each in self.inputs]
+        return lambda own: combine([read(own) for read in readers], rows[own])
 
     def reader(
         self,
@@ -385,7 +433,7 @@ class SourceView:
         slots: Array | None = None,
         gatherer: Gatherer | None = None,
     ) -> Callable[[slice], Column]:
-        """Return what gives any stretch of the view's `rows`. All that those share is done now.
+        """Return what gives any stretch of a leaf's `rows`. All that those share is done now.
 
         `take` gets their stored rows, or else the `slots` of those. It also gets the `crop`, if
         there is one. A `gatherer` is a faster way to windows.
@@ -399,7 +447,7 @@ class SourceView:
             return lambda own: self._finished(take(numbers[own]), rows[own])
         dense = isinstance(self.source.spec, DenseSpec)
         if not (gatherer and dense and (found := row_map.unbroken(rows))):
-            return lambda own: self._finished(take(row_map.stored(rows[own])), rows[own])
+            return lambda own: self._finished(row_map.gather(take, rows[own]), rows[own])
         windows, (starts, broken) = gatherer(row_map.length), found
         if not (finish or len(broken)):
             return lambda own: Dense(windows(starts[own]))
@@ -413,12 +461,6 @@ class SourceView:
             return self._finished(Dense(steps), rows[own])
 
         return mended
-
-    def read(
-        self, take: Callable[..., Column], rows: Rows, gatherer: Gatherer | None = None
-    ) -> Column:
-        """Return the view's `rows`, as `reader` does."""
-        return self.reader(take, rows, None, gatherer)(slice(0, len(rows)))
 
     def _finished(self, column: Column, rows: Rows) -> Column:
         if self.finish is not None:

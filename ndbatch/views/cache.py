@@ -25,7 +25,7 @@ from ndbatch.sources import Source, SourceView
 from ndbatch.sources.matrix import check_indices, check_pointers
 from ndbatch.sources.meaning import Meaning
 from ndbatch.sources.memory import ArraySource, ColumnSource, ragged_source
-from ndbatch.sources.outline import Origin, Outline, Stamps
+from ndbatch.sources.outline import UNSTAMPED, Origin, Outline, Stamps
 from ndbatch.sources.protocol import Hints
 from ndbatch.sources.watched import watched
 from ndbatch.storage.bytes import absolute, map_bytes, stamp
@@ -45,10 +45,10 @@ def cached(recipe: Recipe, folder: Any, key: Any) -> Recipe:
     """Return the recipe for an uncompressed copy of `recipe`."""
     _check(recipe, folder, key)
     name, files = recipe.stored.known_by()
-    if files is None and key is None:
+    if (files is None or UNSTAMPED in files) and key is None:
         raise ValueError(
-            f"{recipe.name} has no file whose size and time would tell a cache when it "
-            "changes. Pass key='v1', say, and change the key with the data."
+            f"No file's size and time would tell a cache of every change to {recipe.name}. Pass "
+            "key='v1', say, and change the key with the data, or with any function of map()."
         )
     if not len(recipe.rows):
         return recipe
@@ -73,7 +73,7 @@ def cached(recipe: Recipe, folder: Any, key: Any) -> Recipe:
     found = Recipe.of(Copy(f"{recipe.name}.cache()", copy, recipe))
     if places is not None:
         found = found.then("[<in its order>]", rows=SingleRows(places))
-    return replace(found, segments=recipe.segments)
+    return found.divided_as(recipe)
 
 
 def _check(recipe: Recipe, folder: Any, key: Any) -> None:
@@ -81,10 +81,11 @@ def _check(recipe: Recipe, folder: Any, key: Any) -> None:
         raise TypeError(f"folder={folder!r} is not a path. Pass one such as '/scratch'.")
     if not isinstance(key, str | int | None):
         raise TypeError(f"key={key!r} is not a string. Pass one such as 'v1'.")
-    if recipe.windows:
+    if recipe.windows or recipe.patches is not None:
+        kind = "windows" if recipe.patches is None else "patches"
         raise ValueError(
-            f"{recipe.name} is windows, and a copy would hold each row once for every window. "
-            "Cache first, and then window: v.cache(folder).windows(...)."
+            f"{recipe.name} is {kind}, and a copy would hold each value once for every one that it "
+            f"is in. Cache first, as in v.cache(folder).{kind}(...)."
         )
     if not holds_numbers(recipe.dtype):
         remedy = (
@@ -108,7 +109,7 @@ def _state(recipe: Recipe, files: Stamps | None) -> str:
 def _build(copy: CopyFolder, recipe: Recipe, files: Stamps | None) -> None:
     copy.clear()
     (view,) = open_recipes([(recipe.name, recipe)])
-    with closing(view.source):
+    with closing(view):
         size, free = _expected_bytes(view), shutil.disk_usage(copy.path).free
         if size > free:
             lack = f"it takes {size / 1e6:,.1f} MB, and the free space is {free / 1e6:,.1f} MB"

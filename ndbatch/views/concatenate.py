@@ -16,11 +16,12 @@ from ndbatch.machine import require_memory
 from ndbatch.sources import Source
 from ndbatch.sources.join import join as join_sources
 from ndbatch.sources.meaning import Meaning
-from ndbatch.sources.outline import Origin
-from ndbatch.views.derived import Derived
+from ndbatch.sources.outline import Origin, Outline
+from ndbatch.views.derived import Derived, as_stored
 from ndbatch.views.finishing import Part
 from ndbatch.views.index import by_name
 from ndbatch.views.join import Join
+from ndbatch.views.patches import patched
 from ndbatch.views.recipe import Recipe, Stored, Wanted
 from ndbatch.views.row_maps import Episodes, SingleRows, Windows
 from ndbatch.views.windows import Pad
@@ -35,6 +36,13 @@ _MOST_DEPTH = 8
 
 def concatenated(recipes: Sequence[Recipe], join: str | None) -> Recipe:
     """Return the recipe for these end to end."""
+    edges = pointers_for(np.array([len(recipe.rows) for recipe in recipes]))
+    return replace(_joined(recipes, join), piece_edges=edges)
+
+
+def _joined(recipes: Sequence[Recipe], join: str | None) -> Recipe:
+    if _patched_alike(recipes):
+        return _patches_of_joined(recipes, join)
     if _one_source(recipes):
         return _rows_of_one(recipes)
     if _windowed_alike(recipes):
@@ -74,7 +82,12 @@ def _one_source(recipes: Sequence[Recipe]) -> bool:
         for r in recipes
     )
     few = sum(len(recipe.rows) for recipe in recipes) <= _LISTED_ROWS
-    return len(recipes) > 1 and all(same) and few and not any(recipe.windows for recipe in recipes)
+    return (
+        len(recipes) > 1
+        and all(same)
+        and few
+        and all(isinstance(r.rows, SingleRows) for r in recipes)
+    )
 
 
 def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -100,7 +113,8 @@ def _windowed_alike(recipes: Sequence[Recipe]) -> bool:
     for recipe in recipes:
         windows, pads = recipe.windows, [step for step in recipe.steps if isinstance(step, Pad)]
         if (
-            not windows
+            not isinstance(recipe.rows, Windows)
+            or windows is None
             or windows.episodes.rows is None
             or not is_all(windows.chosen, windows.firsts[-1])
         ):
@@ -136,6 +150,38 @@ def _windows_of_joined(recipes: Sequence[Recipe], join: str | None) -> Recipe:
     text = f".windows({first.size}, <as in the inputs>)"
     details = lengths, first.stride, first.pad, first.offsets, pad and pad.value.tolist()
     return joined.then(text, *details, step=pad, rows=windows, segments=_segments(recipes))
+
+
+def _patched_alike(recipes: Sequence[Recipe]) -> bool:
+    """Say whether these are patches as they were cut, with the same arguments but for `at`."""
+    forms = set()
+    for recipe in recipes:
+        patches, cut = recipe.patches, recipe.cut_from
+        if patches is None or cut is None or cut.digest != recipe.digest:
+            return False
+        padding = cut.pad_value is not None and (repr(cut.pad_value), repr(recipe.categories))
+        forms.add((recipe.shape[1:], patches.size, patches.stride, patches.listed is None, padding))
+    return len(forms) == 1
+
+
+def _patches_of_joined(recipes: Sequence[Recipe], join: str | None) -> Recipe:
+    """Join first and cut afterwards, so that the buffer holds tiles and not patches."""
+    cuts = [recipe.cut_from for recipe in recipes if recipe.cut_from]
+    each = [recipe.patches for recipe in recipes if recipe.patches is not None]
+    wholes = [cut.recipe for cut in cuts]
+    if any(whole.unlike or whole.shape[1:] != wholes[0].shape[1:] for whole in wholes):
+        joined = Recipe.of(_UnlikeConcat(wholes, join))
+    else:
+        joined = concatenated(wholes, join)
+    stride, listed = None, None
+    if each[0].listed is None:
+        stride = each[0].stride
+    else:
+        listed = np.concatenate([cast(Rows, patches.listed) for patches in each])
+        starts = pointers_for(np.array([len(whole.rows) for whole in wholes]))[:-1]
+        listed[:, 0] += starts.repeat(list(map(len, each)))
+    found = patched(joined, each[0].size, stride, listed, cuts[0].pad_value)
+    return replace(found, segments=_segments(recipes))
 
 
 def _tables(recipes: Sequence[Recipe]) -> bool:
@@ -195,19 +241,31 @@ class _Concat(Stored):
         pieces = []
         for place, (recipe, each) in enumerate(zip(self._recipes, self._inputs, strict=True)):
             unpack = None if each.recipe is recipe else recipe.stored.unpack
-            outline = replace(each.outline, meaning=each.meaning)
             runs = unpack.runs_in(recipe.rows) if unpack else None
-            pieces.append(Part(f"input {place} ({each.name})", outline, runs))
+            pieces.append(Part(f"input {place} ({each.name})", self._outline_of(each), runs))
         return Join.of(pieces, self._how)
+
+    def _outline_of(self, each: Derived) -> Outline:
+        return replace(each.outline, meaning=each.meaning)
 
     def _labelled(self) -> Meaning:
         return self.join.outline.meaning
 
+    def _wanted_of(self, place: int, wanted: Wanted) -> Wanted:
+        files, more = divmod(wanted.held_files, len(self._inputs))
+        return self.join.wanted_of(place, replace(wanted, held_files=files + (place < more)))
+
+    def open_parts(self, title: str, wanted: Wanted) -> list[Source]:
+        return [
+            self.join.made_alike(title, place, part, wanted)
+            for place, each in enumerate(self._inputs)
+            for part in each.open_parts(title, self._wanted_of(place, wanted))
+        ]
+
     def open(self, title: str, wanted: Wanted) -> Source:
-        sources, (files, more) = [], divmod(wanted.held_files, len(self._inputs))
+        sources = []
         for place, each in enumerate(self._inputs):
-            own = replace(wanted, held_files=files + (place < more))
-            source = each.open(title, self.join.wanted_of(place, own))
+            source = each.open(title, self._wanted_of(place, wanted))
             sources.append(self.join.made_alike(title, place, source, wanted))
         joined = join_sources(sources, "inputs", direct=len(sources) <= _FEW_INPUTS)
         sharers = max(Counter(recipe.stored.identity for recipe in self._recipes).values())
@@ -230,12 +288,35 @@ class _Concat(Stored):
         return _Concat(recipes, "position")
 
 
+class _UnlikeConcat(_Concat):
+    """Inputs whose rows differ in shape, to be cut into patches."""
+
+    def __init__(self, recipes: Sequence[Recipe], how: str | None) -> None:
+        # Unpacking moves after a join only for rows that ascend.
+        super().__init__([r if r.rows.ascends else as_stored(r) for r in recipes], how)
+        self.shapes = [
+            shape
+            for recipe in recipes
+            for shape in (
+                recipe.stored.shapes if recipe.unlike else [recipe.shape[1:]] * len(recipe.rows)
+            )
+        ]
+
+    def _outline_of(self, each: Derived) -> Outline:
+        meaning = replace(each.outline.meaning, columns=None, axes=())
+        return replace(each.outline, shape=each.outline.shape[:1], meaning=meaning)
+
+    def _wanted_of(self, place: int, wanted: Wanted) -> Wanted:
+        every = tuple(map(range, self._inputs[place].outline.shape[1:]))
+        return replace(super()._wanted_of(place, wanted), axes=every)
+
+
 def _packed(recipe: Recipe) -> Recipe:
     """Return it with its stored values, if those can be unpacked after the join.
 
     Then the buffer holds the smaller numbers, and a gap in integers reaches any later step.
     """
-    if not recipe.steps or not recipe.only_unpacks or recipe.windows:
+    if not recipe.steps or not recipe.only_unpacks or not isinstance(recipe.rows, SingleRows):
         return recipe
     stored = recipe.stored.outline
     return replace(recipe, steps=(), dtype=stored.dtype, nullable=stored.nullable)

@@ -23,7 +23,7 @@ from ndbatch.sources.outline import Origin, Outline
 from ndbatch.sources.packing import Unwritten
 from ndbatch.views.finishing import Part
 from ndbatch.views.join import Join
-from ndbatch.views.recipe import Stored, Wanted, narrowed
+from ndbatch.views.recipe import Stored, Wanted, narrowed, unlike_rows
 from ndbatch.views.stored import digest_of
 from ndbatch.workers import ThreadPool
 
@@ -69,15 +69,12 @@ class InFiles(Stored):
         formats = " and ".join(dict.fromkeys(file.format for file, _ in files))
         where = repr(files[0][0].path) if len(files) == 1 else f"{len(files)} files"
         what = "" if not key else f" {key!r}" if isinstance(key, str) else f" {len(key)} keys"
-        #: With `axis=None`: the shape of each row.
-        self.shapes: list[tuple[int, ...]] = []
         segments = [piece.outline.shape[0] for piece in self.join.pieces]
         name = f"{formats}{what} in {where}"
         super().__init__(name, self.join.outline, segments, self.join.unpack)
         if axis is not None:
             self._axis = axis % len(self.outline.shape) * (self.outline.kind == "dense")
         self.transposed, self.paths = bool(self._axis), tuple(file.path for file, _ in files)
-        self.unlike = len(set(self.shapes)) > 1
 
     @cached_property
     def join(self) -> Join:
@@ -94,12 +91,16 @@ class InFiles(Stored):
 
     def open_some(self, title: str, wanted: Wanted, places: Sequence[int]) -> Source:
         """Return the source of the inputs at these places."""
-        if self.unlike and len(shapes := sorted({self.shapes[place] for place in places})) != 1:
-            raise ValueError(
-                f"{title} has rows of different shapes, such as {shapes[:3]}, and only rows or "
-                "patches of one shape can be batched. Choose rows of one shape, as in v[[0, 2]], "
-                "or read one at a time with v[i]."
-            )
+        if self.shapes and len(shapes := sorted({self.shapes[place] for place in places})) != 1:
+            raise unlike_rows(title, shapes)
+        sources = self._opened(title, wanted, places)
+        one_each = len(sources) == len({self._inputs[place][0] for place in places})
+        return join_sources(sources, "files" if one_each else "datasets")
+
+    def open_parts(self, title: str, wanted: Wanted) -> list[Source]:
+        return self._opened(title, wanted, range(len(self._inputs)))
+
+    def _opened(self, title: str, wanted: Wanted, places: Sequence[int]) -> list[Source]:
         runs = groupby((self._inputs[place] for place in places), lambda each: each[0])
         openers = [
             partial(self._sources, title, file, [name for _, name in own], n < wanted.held_files)
@@ -109,7 +110,7 @@ class InFiles(Stored):
         for n, place in enumerate(places):
             source = narrowed(title, sources[n], self.join.wanted_of(place, wanted))
             sources[n] = self.join.made_alike(title, place, source, wanted)
-        return join_sources(sources, "files" if len(sources) == len(openers) else "datasets")
+        return sources
 
     def of_rows(self, rows: RowList) -> Stored:
         return _SomeRows(self, spelled_out(rows).tolist())
@@ -121,8 +122,8 @@ class InFiles(Stored):
             for file, names in self._files
         ]
         if None in stamps:
-            places = [0] if self.unlike else range(len(self._inputs))
-            shape = self.shapes[0] if self.unlike else self.outline.shape[1:]
+            places = [0] if self.shapes else range(len(self._inputs))
+            shape = self.shapes[0] if self.shapes else self.outline.shape[1:]
             digest = digest_of(self.open_some(self.name, Wanted(tuple(map(range, shape))), places))
             return Origin([known, self._axis, self._how, digest], None)
         return Origin([known, self._axis, self._how], [s for own in stamps for s in own or ()])
@@ -161,8 +162,9 @@ class InFiles(Stored):
             for place, name in self._inputs
         ]
         if axis is None:
-            self.shapes = [outline.shape for outline in every]
-            every = list(map(partial(_one_row, alike=len(set(self.shapes)) == 1), titles, every))
+            shapes = [outline.shape for outline in every]
+            self.shapes = shapes if len(set(shapes)) > 1 else ()
+            every = list(map(partial(_one_row, alike=not self.shapes), titles, every))
         parts = [Part.of(*each, self._unpack) for each in zip(titles, every, strict=True)]
         return Join.of(parts, self._how)
 
@@ -187,18 +189,21 @@ class _SomeRows(Stored):
     def __init__(self, whole: InFiles, places: list[int]) -> None:
         self.whole, self._places, self.paths = whole, places, whole.paths
         shapes, unpack = {whole.shapes[place] for place in places}, whole.unpack
-        self.unlike = len(shapes) != 1
+        self.shapes = [whole.shapes[place] for place in places] if len(shapes) > 1 else ()
         if unpack is not None:
             numbers = unpack.numbers[unpack.first_rows.searchsorted(places, "right") - 1]
             unpack = replace(unpack, numbers=numbers, first_rows=np.arange(len(places) + 1))
         outline = replace(
-            whole.outline, shape=(len(places), *(() if self.unlike else shapes.pop()))
+            whole.outline, shape=(len(places), *(shapes.pop() if len(shapes) == 1 else ()))
         )
         name = f"{len(places)} of the rows of {whole.name}"
         super().__init__(name, outline, [1] * len(places), unpack)
 
     def open(self, title: str, wanted: Wanted) -> Source:
         return self.whole.open_some(title, wanted, self._places)
+
+    def open_parts(self, title: str, wanted: Wanted) -> list[Source]:
+        return self.whole._opened(title, wanted, self._places)
 
     def of_rows(self, rows: RowList) -> Stored:
         return _SomeRows(self.whole, [self._places[row] for row in rows])

@@ -13,7 +13,7 @@ from ndbatch.arrays import Array, DType, Rows, pointers_for
 from ndbatch.casting import common_dtype, promoted
 from ndbatch.sources.outline import Outline
 from ndbatch.sources.packing import Rule, as_floats
-from ndbatch.views.row_maps import ViewRows, Windows
+from ndbatch.views.row_maps import ViewRows
 
 # --------------------------------------------------------------------------------------------------
 # What a view does to its values once they are gathered.
@@ -44,6 +44,10 @@ class Step(ABC):
     @abstractmethod
     def apply(self, block: Block) -> None:
         """Change the block."""
+
+    def reshaped(self, mask: Array) -> Array:
+        """Return a mask of the values that it is given, in the shape of those that it gives."""
+        return mask
 
 
 # --------------------------------------------------------------------------------------------------
@@ -141,8 +145,8 @@ class Unpack(Step):
 
     def _by_run(self, block: Block) -> tuple[Array, Array | None]:
         stored, row_map, shape = block.row_map.stored(block.rows), block.row_map, block.values.shape
-        if isinstance(row_map, Windows):  # Its stored rows may be the steps of trajectories.
-            stored = stored // (row_map.episodes.stored_rows // self.first_rows[-1])
+        if windows := row_map.windows:  # Its stored rows may be the steps of trajectories.
+            stored = stored // (windows.episodes.stored_rows // self.first_rows[-1])
         numbers = self.numbers[self.first_rows.searchsorted(stored, "right") - 1]
         values = block.values.reshape(len(stored), -1)
         out, missing = np.empty(values.shape, self.dtype), None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch.arrays import (
+    Array,
     DType,
     RowList,
     Rows,
@@ -58,11 +59,19 @@ def on_axis(recipe: Recipe, axis: int, places: int | RowList) -> Recipe:
     """Return the recipe with only these places on one of its axes. It keeps the axis of rows."""
     if not axis:
         rows = range(places, places + 1) if isinstance(places, int) else places
+        edges = recipe.piece_edges
         return replace(
-            recipe, rows=recipe.rows.choose(rows), segments=_follow(recipe.segments, rows)
+            recipe,
+            rows=recipe.rows.choose(rows),
+            segments=_follow(recipe.segments, rows),
+            piece_edges=count_below(rows, edges) if edges is not None and ascends(rows) else None,
         )
     if (windows := recipe.windows) and axis == 1 and not isinstance(windows.offsets, int):
-        return replace(recipe, rows=replace(windows, offsets=_within(windows.offsets, places)))
+        windows, patches = (
+            replace(windows, offsets=_within(windows.offsets, places)),
+            recipe.patches,
+        )
+        return replace(recipe, rows=windows if patches is None else replace(patches, over=windows))
     if isinstance(places, int) and axis == len(recipe.shape) - 1 and not recipe.dtype.names:
         recipe = _as_column(recipe, places)
     later, kept = axis - 1 - len(recipe.rows.lead), recipe.kept_axes
@@ -96,9 +105,8 @@ def by_name(recipe: Recipe, names: str | list[str]) -> Recipe:
                 f"Column {text} is {own.kind}, so it has no windows across rows. "
                 "Choose it before .windows()."
             )
-        recipe = replace(
-            own, rows=recipe.rows, segments=recipe.segments, text=recipe.text, digest=recipe.digest
-        )
+        own = replace(own, rows=recipe.rows, text=recipe.text, digest=recipe.digest)
+        recipe = own.divided_as(recipe)
     else:
         recipe = on_axis(recipe, len(recipe.shape) - 1, places)
     return recipe.then(f"[{text}]", names)
@@ -117,11 +125,13 @@ class _OnAddedAxis(Step):
     places: int | RowList
 
     def apply(self, block: Block) -> None:
-        values, places = block.values, self.places
-        if isinstance(places, int):
-            block.values = values.take(places, self.axis)
-        else:
-            block.values = picked(values, [places], values.ndim + self.axis)
+        block.values = self.reshaped(block.values)
+        block.missing = None if block.missing is None else self.reshaped(block.missing)
+
+    def reshaped(self, mask: Array) -> Array:
+        if isinstance(self.places, int):
+            return np.asarray(mask.take(self.places, self.axis))
+        return picked(mask, [self.places], mask.ndim + self.axis)
 
 
 def _entry(given: Any) -> Any:
@@ -295,11 +305,8 @@ def with_fields(recipe: Recipe, names: str | list[str]) -> Recipe:
             f"{ {name: text for text, name in found.items()} }. Make a view of each kind."
         )
     stacked = not isinstance(names, str)
-    added = (*recipe.added, *shapes.pop(), *[len(fields)] * stacked)
-    steps, columns = (
-        (*recipe.steps, _Fields(fields, dtype if stacked else None)),
-        [*fields] * stacked,
-    )
+    step = _Fields(fields, dtype if stacked else None, (*shapes.pop(), *[len(fields)] * stacked))
+    steps, added, columns = (*recipe.steps, step), recipe.added + step.added, [*fields] * stacked
     return replace(recipe, steps=steps, dtype=dtype, added=added, added_columns=columns or None)
 
 
@@ -308,6 +315,11 @@ class _Fields(Step):
     fields: tuple[str, ...] = ()
     #: What they are stacked as, or `None` for one field without a new axis.
     dtype: DType | None = None
+    added: tuple[int, ...] = ()
+
+    def reshaped(self, mask: Array) -> Array:
+        ones = [1] * len(self.added)
+        return np.broadcast_to(mask.reshape(*mask.shape, *ones), mask.shape + self.added)
 
     def apply(self, block: Block) -> None:
         first = block.values[self.fields[0]]

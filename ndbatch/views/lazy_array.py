@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,8 +22,10 @@ from ndbatch.views.conversions import as_type, encoded, filled
 from ndbatch.views.derived import Derived
 from ndbatch.views.files import InFiles, containers_of, named_in
 from ndbatch.views.index import indexed
+from ndbatch.views.mapped import mapped
 from ndbatch.views.open import open_recipes, read, require_fixed_codes
-from ndbatch.views.recipe import Recipe
+from ndbatch.views.patches import patch_mask_of, patched, positions_of
+from ndbatch.views.recipe import Recipe, unlike_rows
 from ndbatch.views.stored import given
 from ndbatch.views.windows import mask_of, windowed
 
@@ -72,10 +74,19 @@ class View:
 
     @property
     def mask(self) -> View:
-        """For windows: a view that is false on their padding."""
+        """For windows or patches: a view that is false on their padding."""
+        if self._recipe.patches is not None:
+            return _made(patch_mask_of(self._recipe))
         if not self._recipe.windows:
-            raise AttributeError(f"{self!r} has no mask. Only the result of .windows() has one.")
+            raise AttributeError(f"{self!r} has no mask. Only .windows() and .patches() give one.")
         return _made(mask_of(self._recipe))
+
+    @property
+    def positions(self) -> View:
+        """For patches: a view of each one's row, and then its corner."""
+        if self._recipe.patches is None:
+            raise AttributeError(f"{self!r} has no positions. Only .patches() gives those.")
+        return _made(positions_of(self._recipe))
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -93,7 +104,7 @@ class View:
         >>> view([1, 2]).astype("float32").read()
         array([1., 2.], dtype=float32)
         """
-        return _made(as_type(self._recipe, dtype))
+        return _made(as_type(_of_one_shape(self._recipe), dtype))
 
     def fillna(self, value: Any) -> View:
         """Return it with `value` in place of missing values and NaN.
@@ -101,7 +112,7 @@ class View:
         >>> view([1.0, np.nan]).fillna(0).read()
         array([1., 0.])
         """
-        return _made(filled(self._recipe, value))
+        return _made(filled(_of_one_shape(self._recipe), value))
 
     def encode(self, categories: Iterable[Any] | None = None) -> View:
         """Return it as int64 codes into `categories`, with -1 for a missing value.
@@ -111,7 +122,7 @@ class View:
         >>> view(["dog", "cat"]).encode(["cat", "cow", "dog"]).read()
         array([2, 0])
         """
-        return _made(encoded(self._recipe, categories))
+        return _made(encoded(_of_one_shape(self._recipe), categories))
 
     def windows(
         self,
@@ -133,7 +144,43 @@ class View:
         >>> view([1, 2, 3, 4]).windows(2, episodes=[3, 1], pad=(1, 0)).read().tolist()
         [[1, 1], [1, 2], [2, 3], [4, 4]]
         """
-        return _made(windowed(self._recipe, length, stride, episodes, pad, pad_value))
+        return _made(
+            windowed(_of_one_shape(self._recipe), length, stride, episodes, pad, pad_value)
+        )
+
+    def patches(
+        self,
+        shape: Sequence[int],
+        *,
+        stride: int | Sequence[int] | None = None,
+        at: Any = None,
+        pad_value: Any = None,
+    ) -> View:
+        """Return boxes of `shape` from the last axes of each row. Earlier axes are left whole.
+
+        Args:
+            stride: How far apart they start, which is `shape` by default. On each axis one more
+                patch is flush with the end.
+            at: In place of that grid, a row and a corner for each patch.
+            pad_value: What a patch holds outside its row. Without one, that is an error.
+
+        >>> patches = view(np.arange(5)[None]).patches((2,))
+        >>> patches.read().tolist(), patches.positions.read().tolist()
+        ([[0, 1], [2, 3], [3, 4]], [[0, 0], [0, 2], [0, 3]])
+        """
+        return _made(patched(self._recipe, shape, stride, at, pad_value))
+
+    def map(self, fn: Callable[..., Any], *others: Any) -> View:
+        """Return what `fn` makes of its rows, and of the same rows of `others`.
+
+        `fn` gets an array of some rows of each, and returns as many rows. It must treat each row by
+        itself, and always in the same way.
+
+        >>> view([1, 2]).map(lambda u, v: np.stack([u, v], 1), [30, 40]).read().tolist()
+        [[1, 30], [2, 40]]
+        """
+        inputs = [as_recipe(each, title=f"others[{n}]") for n, each in enumerate(others)]
+        return _made(mapped(fn, [*map(_of_one_shape, [self._recipe, *inputs])]))
 
     def cache(self, folder: Any, *, key: str | None = None) -> View:
         """Decode it once into files under `folder`, and return a view of the same values there.
@@ -146,7 +193,7 @@ class View:
         ...     view([1, 2]).cache(folder, key="v1").read()
         array([1, 2])
         """
-        return _made(cached(self._recipe, folder, key))
+        return _made(cached(_of_one_shape(self._recipe), folder, key))
 
     def read(self) -> Any:
         """Return a copy of all of it, as a numpy array, a scipy CSR matrix or a `Ragged`.
@@ -158,7 +205,7 @@ class View:
 
     def __getitem__(self, key: Any) -> Any:
         count, recipe = len(self), self._recipe
-        if recipe.stored.unlike and recipe.bare:
+        if recipe.unlike:
             return self._of_unlike_rows(*(key if isinstance(key, tuple) and key else [key]))
         if type(key) is not bool and isinstance(key, int | np.integer) and -count <= key < count:
             return self._samples.read([int(key) % count]).row(0)
@@ -167,7 +214,7 @@ class View:
 
     def __iter__(self) -> Iterator[Any]:
         rows = range(len(self))
-        if self._recipe.stored.unlike:
+        if self._recipe.unlike:
             return map(self.__getitem__, rows)
         return map(self._samples.getter(rows, "loop"), rows) if rows else iter(())
 
@@ -193,7 +240,7 @@ class View:
     def _refuse_arithmetic(self, *operands: Any, **options: Any) -> NoReturn:
         raise TypeError(
             f"{self!r} is lazy, so it takes no arithmetic, and is not compared with values. Use "
-            ".read() for all of it in memory, or map a function over its batches with transform=."
+            ".read() for all of it in memory, or .map(fn) for a view of the result."
         )
 
     # Left to themselves, numpy and pandas would read all of it without a word.
@@ -227,10 +274,10 @@ class View:
     def _of_unlike_rows(self, rows: Any, *later: Any) -> Any:
         recipe, one_row = indexed(self._recipe, rows)
         some = _made(Recipe.of(stored := recipe.stored.of_rows(recipe.rows.chosen)))
-        if later and stored.unlike:
+        if later and stored.shapes:
             raise IndexError(
                 f"The rows of {self!r} have different shapes, so only its first axis can be "
-                "indexed. Choose rows of one shape."
+                "indexed. Choose rows of one shape, or take .patches(shape)."
             )
         return some[(0 if one_row else slice(None), *later)] if one_row or later else some
 
@@ -269,7 +316,7 @@ def concat(inputs: Iterable[Any], *, join: str | None = None) -> View:
     recipes = [as_recipe(each, title=f"Input {n} of concat()") for n, each in enumerate(inputs)]
     if not recipes:
         raise ValueError("concat() got no inputs. Pass at least one.")
-    return _made(concatenated(recipes, _join(join)))
+    return _made(concatenated([*map(_of_one_shape, recipes)], _join(join)))
 
 
 def open_array(
@@ -334,6 +381,12 @@ def open_hdf5(
     """
     options: Any = {"axis": axis, "join": join, "unpack": unpack}
     return open_array(path_or_paths_or_glob, key, **options, storage_options=storage_options)
+
+
+def _of_one_shape(recipe: Recipe) -> Recipe:
+    if recipe.unlike:
+        raise unlike_rows(recipe.name, recipe.stored.shapes)
+    return recipe
 
 
 def view_of(container: Container, name: str, axis: int = 0, unpack: bool | None = None) -> View:

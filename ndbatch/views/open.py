@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,15 +31,21 @@ from ndbatch.columns import Column, Csr, CsrSpec, Dense, DenseSpec, RaggedRows, 
 from ndbatch.machine import require_memory
 from ndbatch.reading.reader import scan_view
 from ndbatch.reading.store import take_now
-from ndbatch.sources import RowGroups, Source, SourceView, narrow
+from ndbatch.sources import Hints, RowGroups, Source, SourceView, narrow
 from ndbatch.sources.meaning import Categories
 from ndbatch.sources.memory import ragged_of
 from ndbatch.sources.named import HELD_FILES
 from ndbatch.sources.narrow import Wrapper
+from ndbatch.sources.tiles import Tiles
 from ndbatch.storage.layout import Beneath, Piece
+from ndbatch.views.cutting import CutInPlace, Cutter, missing_in, sides_of
 from ndbatch.views.finishing import Block
+from ndbatch.views.index import on_axis
 from ndbatch.views.recipe import Recipe, Wanted, only
 from ndbatch.views.row_maps import SingleRows, ViewRows
+
+# Rows that a function makes of rows which need no decoding are kept about this much at a time.
+_MAPPED_BYTES = 2**16
 
 # --------------------------------------------------------------------------------------------------
 # From recipes to sources. Views of the same stored rows get one source, and so share its reads.
@@ -50,22 +57,89 @@ def open_recipes(
     """Open each recipe. Its title names it in errors. An `inner` one is read by another view."""
     for title, recipe in () if inner else titled:
         require_fixed_codes(title, recipe.categories)
+    leaves = [(title, leaf) for title, recipe in titled for leaf in _leaves(recipe)]
+    opened = iter(_opened(leaves, held_files))
+    return [_assembled(title, recipe, opened) for title, recipe in titled]
+
+
+def _inputs(recipe: Recipe) -> list[Recipe]:
+    """Return the same rows of each input, if its rows are made from those as they are gathered."""
+    if not isinstance(rows := recipe.rows, SingleRows):
+        return []  # Windows and patches need each made row many times, so those are stored.
+    every = is_all(rows.chosen, recipe.stored.outline.shape[0])
+    return [each if every else on_axis(each, 0, rows.chosen) for each in recipe.stored.inputs]
+
+
+def _leaves(recipe: Recipe) -> list[Recipe]:
+    return [leaf for each in _inputs(recipe) for leaf in _leaves(each)] or [recipe]
+
+
+def _assembled(title: str, recipe: Recipe, leaves: Iterator[SourceView]) -> SourceView:
+    """Return a recipe's view, given those of its leaves."""
+    if not (inputs := tuple(_assembled(title, each, leaves) for each in _inputs(recipe))):
+        return next(leaves)
+    stored, spec = recipe.stored, DenseSpec(recipe.shape, recipe.dtype)
+    finish = Finish(
+        title, recipe, DenseSpec(stored.outline.shape, stored.outline.dtype), spec, None
+    )
+
+    def combine(columns: list[Column], rows: Rows) -> Column:
+        values = picked(stored.made_of(list(map(dense_array, columns))), recipe.places)
+        return finish(Dense(values), rows)
+
+    facts = {"description": _described(recipe), "paths": stored.paths, "inputs": inputs}
+    return SourceView(inputs[0].source, spec, inputs[0].pieces, combine=combine, **facts)  # type: ignore[arg-type]
+
+
+def _opened(titled: Sequence[tuple[str, Recipe]], held_files: int) -> list[SourceView]:
     sharing: dict[Hashable, list[int]] = {}
     wanted = [recipe.wanted(held_files) for _, recipe in titled]
     for place, ((_, recipe), own) in enumerate(zip(titled, wanted, strict=True)):
-        sharing.setdefault((recipe.stored.identity, own.time_axis, own.undecoded), []).append(place)
+        # Patches are cut from tiles, which serve only those of the same crop.
+        crop = recipe.patches is not None and tuple(map(_key, recipe.places))
+        key = recipe.stored.identity, own.time_axis, own.undecoded, crop
+        sharing.setdefault(key, []).append(place)
     views: dict[int, SourceView] = {}
     for places in sharing.values():
         (title, first), union = titled[places[0]], _union([wanted[place] for place in places])
+        if first.patches is not None:
+            views |= zip(places, _patch_views([titled[n] for n in places], union), strict=True)
+            continue
         source = first.stored.open(title, union)
-        if source.hints.foreign and not source.groups and (len(places) > 1 or first.windows):
-            source = _Buffered(source)
+        source = _buffered(source) if len(places) > 1 or first.windows else source
         maps: dict[Hashable, ViewRows] = {}
         for place in places:
             title, recipe = titled[place]
             rows = maps.setdefault(_identity(recipe.rows), recipe.rows)
             views[place] = _view(title, replace(recipe, rows=rows), source, union)
     return [views[place] for place in range(len(titled))]
+
+
+def _patch_views(titled: Sequence[tuple[str, Recipe]], read: Wanted) -> Iterator[SourceView]:
+    """Yield the views of some patches of the same stored values."""
+    title, first = titled[0]
+    axes = [axis for axis in range(len(first.crop)) if axis != read.time_axis]
+    picks = [_among(read.axes[axis], first.places[axis]) for axis in axes]
+    every = first.stored.open_parts(title, read)
+    parts = [_buffered(narrow.cropped(part, picks)) for part in every if part.spec.shape[0]]
+    routes = Counter(part.hints.route for part in parts)
+    hints, tiles = Hints.over(every, "; ".join(routes)), None
+    source: Source
+    for title, recipe in titled:
+        patches = recipe.patches
+        assert patches is not None
+        later = len(parts[0].spec.shape) - 1
+        cut = [axes.index(axis) for axis in recipe.read_axes] or [*range(later)]
+        cut, dtype = cut[-len(patches.size) :], parts[0].spec.dtype
+        if any(part.groups for part in parts):
+            tiles = tiles or Tiles(parts, sides_of(patches, parts[0].spec.shape[1:], cut), hints)
+            source, row_map = tiles, Cutter(patches, tiles.grid, cut, dtype)
+        else:
+            source, row_map = CutInPlace(parts, patches, cut, hints), None
+        spec = DenseSpec(recipe.shape, recipe.dtype)
+        finish = Finish(title, recipe, source.spec, spec, None, missing_in(parts, patches, cut))
+        facts = _described(recipe), None, recipe.meaning(), recipe.stored.paths
+        yield SourceView(source, spec, (Piece(spec),), row_map, finish, *facts)
 
 
 def require_fixed_codes(title: str, categories: Categories | None) -> None:
@@ -80,7 +154,9 @@ def require_fixed_codes(title: str, categories: Categories | None) -> None:
 def gaps_of(view: SourceView) -> Array | None:
     """Return where a view has missing values that no step fills, if it has any."""
     finish, count = view.finish, view.spec.shape[0]
-    if not isinstance(finish, Finish) or finish.gaps(np.arange(0)) is None:
+    if not isinstance(finish, Finish) or finish.recipe.patches is not None:
+        return None  # Patches may be far too many to list, so a gap is an error at its batch.
+    if finish.gaps(np.arange(0)) is None:
         return None
     gaps = np.zeros(view.spec.shape, bool)
     for stretch in stretches(count):
@@ -102,9 +178,11 @@ def _union(every: list[Wanted]) -> Wanted:
 
 def _identity(rows: ViewRows) -> Hashable:
     """Return what is equal for two maps that were chosen alike, as `v[train]` twice is."""
-    if not isinstance(rows, SingleRows):
-        return id(rows)
-    return rows.chosen if isinstance(rows.chosen, range) else rows.chosen.tobytes()
+    return _key(rows.chosen) if isinstance(rows, SingleRows) else id(rows)
+
+
+def _key(places: RowList) -> Hashable:
+    return places if isinstance(places, range) else places.tobytes()
 
 
 def _view(title: str, recipe: Recipe, source: Source, read: Wanted) -> SourceView:
@@ -209,12 +287,19 @@ def _described(recipe: Recipe) -> str:
     return words
 
 
+def _buffered(source: Source) -> Source:
+    """Return a source whose rows are needed many times, with groups if they run the user's code."""
+    dear = source.hints.foreign or source.hints.mapped
+    return _Buffered(source) if dear and not source.groups else source
+
+
 class _Buffered(Wrapper):
-    """A user's object that gives a row at a time. With groups, each row is asked for only once."""
+    """With groups, each of its rows is asked for only once."""
 
     def __init__(self, inner: Source) -> None:
         super().__init__(inner, inner.spec)
-        self.groups = RowGroups(1)
+        rows = 1 if inner.hints.foreign else _MAPPED_BYTES // max(1, inner.spec.bytes_of(range(1)))
+        self.groups = RowGroups(max(1, rows))
 
     def take(self, rows: Rows) -> Column:
         return self.inner.take(rows)
@@ -236,6 +321,8 @@ class Finish:
     #: Where the view's places are among the source's, on each later axis. `None` if they are all.
     #: Dense rows arrive cut down to these.
     picks: list[RowList] | None
+    #: For patches of values that may be missing: returns where those of some patches are.
+    missing_in: Callable[[Rows], Array] | None = None
 
     def __call__(self, column: Column, rows: Rows) -> Column:
         if isinstance(column, Csr):
@@ -286,9 +373,13 @@ class Finish:
 
     def _shaped(self, values: Array, rows: Rows) -> Array:
         shape = self.spec.shape[1 : len(self.spec.shape) - len(self.recipe.added)]
+        if self.recipe.cut_from is not None:
+            shape += self.recipe.cut_from.added
         return (values if all(shape) else values[:0]).reshape(len(rows), *shape)
 
     def _missing(self, rows: Rows) -> Array | None:
+        if self.missing_in is not None:
+            return self._shaped(self.missing_in(rows), rows)
         if not isinstance(self.stored, DenseSpec) or self.stored.missing is None:
             return None
         missing = self.stored.missing[self.recipe.rows.stored(rows)]
@@ -323,7 +414,7 @@ def scan(recipe: Recipe) -> Iterator[Column]:
     """Yield all the rows, about a megabyte at a time."""
     if len(recipe.rows):
         (view,) = open_recipes([(recipe.name, recipe)])
-        with closing(view.source):
+        with closing(view):
             yield from scan_view(view)
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndbatch.arrays import DType, RowList, Rows, ascends, distinct, is_all
+from ndbatch.arrays import Array, DType, RowList, Rows, ascends, distinct, is_all
 from ndbatch.columns import CsrSpec, RaggedSpec
 from ndbatch.lazy import cached_property
 from ndbatch.sources import Source, narrow
@@ -19,7 +19,7 @@ from ndbatch.sources.meaning import Axis, Categories, Columns, Meaning
 from ndbatch.sources.named import HELD_FILES
 from ndbatch.sources.outline import Kind, Origin, Outline
 from ndbatch.views.finishing import Step, Unpack
-from ndbatch.views.row_maps import SingleRows, ViewRows, Windows
+from ndbatch.views.row_maps import Patches, SingleRows, ViewRows, Windows
 
 # --------------------------------------------------------------------------------------------------
 # The stored rows beneath a view, and how little of them an iterator wants.
@@ -50,8 +50,10 @@ class Stored(ABC):
     computed = False
     #: Whether it is a table, whose columns have dtypes of their own.
     tabular = False
-    #: Whether its rows differ in shape, so that only `of_rows` can make it an input.
-    unlike = False
+    #: Each row's shape, if those differ. Then it is read through `of_rows` or `open_parts`.
+    shapes: Sequence[tuple[int, ...]] = ()
+    #: The views whose same rows it is `made_of`, if it is.
+    inputs: Sequence[Recipe] = ()
     #: Whether it holds an h5py object.
     in_open_file = False
     #: The files that its rows are joined from, in order, as far as those are known.
@@ -74,6 +76,14 @@ class Stored(ABC):
     @abstractmethod
     def open(self, title: str, wanted: Wanted) -> Source:
         """Return a source of what is `wanted`."""
+
+    def open_parts(self, title: str, wanted: Wanted) -> list[Source]:
+        """Return the same as several, each with chunks of its own."""
+        return self.open(title, wanted).parts()
+
+    def made_of(self, arrays: Sequence[Array]) -> Array:
+        """Return some rows, given those of its `inputs`."""
+        raise NotImplementedError
 
     @abstractmethod
     def origin(self) -> Origin:
@@ -104,7 +114,7 @@ class Stored(ABC):
         raise NotImplementedError
 
     def of_rows(self, rows: RowList) -> Stored:
-        """Return some of its `unlike` rows."""
+        """Return some of its rows of unlike `shapes`."""
         raise NotImplementedError
 
     def remade(self, axis: int | None, unpack: bool | None) -> Stored:
@@ -157,12 +167,21 @@ def only(dtype: DType, fields: Sequence[str] | None) -> DType:
     return dtype if fields is None else np.dtype([(name, dtype[name]) for name in fields])
 
 
+class CutFrom(NamedTuple):
+    """What patches were cut from, and the `digest` and the `added` axes that they had then."""
+
+    recipe: Recipe
+    pad_value: Any
+    digest: bytes
+    added: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Recipe:
     """Stored rows, a map from the view's rows to those, a crop of each, and steps.
 
     The view's axes are its rows, any window's axis, the stored axes that the crop keeps, and then
-    those that the steps `add`.
+    those that the steps `add`. Of patches, all but the window's count as added.
     """
 
     stored: Stored
@@ -183,6 +202,9 @@ class Recipe:
     text: str = ""
     #: Stands for all of that text, unabridged.
     digest: bytes = b""
+    #: Its rows before each input of its outermost `concat`, and before the end, if those are known.
+    piece_edges: Rows | None = None
+    cut_from: CutFrom | None = None
 
     @classmethod
     def of(cls, stored: Stored) -> Recipe:
@@ -217,6 +239,10 @@ class Recipe:
         changes.setdefault("steps", (*self.steps, step) if step else self.steps)
         return replace(self, text=self.text + text, digest=digest.digest(), **changes)
 
+    def divided_as(self, other: Recipe) -> Recipe:
+        """Return it with the segments and the pieces of one that has as many rows."""
+        return replace(self, segments=other.segments, piece_edges=other.piece_edges)
+
     @property
     def name(self) -> str:
         """Its name in errors."""
@@ -234,8 +260,18 @@ class Recipe:
 
     @property
     def windows(self) -> Windows | None:
-        """Its rows, if they are windows."""
-        return self.rows if isinstance(self.rows, Windows) else None
+        """The windows that its rows are, or are patches of."""
+        return self.rows.windows
+
+    @property
+    def patches(self) -> Patches | None:
+        """Its rows, if they are patches."""
+        return self.rows if isinstance(self.rows, Patches) else None
+
+    @property
+    def unlike(self) -> bool:
+        """Whether its rows differ in shape."""
+        return bool(self.stored.shapes) and self.patches is None
 
     @property
     def time_axis(self) -> int | None:
@@ -245,6 +281,11 @@ class Recipe:
     @property
     def kept_axes(self) -> list[int]:
         """The entries of `crop` that are axes of the view."""
+        return [] if self.patches else self.read_axes
+
+    @property
+    def read_axes(self) -> list[int]:
+        """The same before any patches are cut."""
         listed = (axis for axis, places in enumerate(self.crop) if not isinstance(places, int))
         return [] if self.kind == "ragged" else [axis for axis in listed if axis != self.time_axis]
 
@@ -316,7 +357,16 @@ class Recipe:
         if ascends(self.rows.chosen):
             return self, None
         chosen, places = distinct(self.rows.chosen)
-        return replace(self, rows=replace(self.rows, chosen=chosen), segments=None), places
+        rows = replace(self.rows, chosen=chosen)
+        return replace(self, rows=rows, segments=None, piece_edges=None), places
+
+
+def unlike_rows(title: str, shapes: Iterable[tuple[int, ...]]) -> ValueError:
+    """Return the error for rows of different shapes, where only a choice or patches will do."""
+    return ValueError(
+        f"{title} has rows of different shapes, such as {sorted(set(shapes))[:3]}. Take its "
+        ".patches(shape) first, or choose rows of one shape, as in v[[0, 2]] or v[0]."
+    )
 
 
 def abridged(values: Any) -> str:

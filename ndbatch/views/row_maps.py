@@ -1,10 +1,10 @@
-"""Which stored rows a view's rows are made from: one each, or a window of them."""
+"""Which stored rows a view's rows are made from: one each, a window of them, or a patch."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,6 +48,11 @@ class ViewRows(RowMap):
     @property
     def ordered(self) -> bool:
         return self.ascends or replace(self, chosen=self.chosen[::-1]).ascends
+
+    @property
+    def windows(self) -> Windows | None:
+        """The windows that its rows are, or are cut from."""
+        return None
 
     @abstractmethod
     def rows_before(self, stored: Rows) -> Rows:
@@ -146,6 +151,10 @@ class Windows(ViewRows):
     @cached_property
     def run_count(self) -> int:  # type: ignore[override]
         return 1 if self._read_as_run else self.length
+
+    @property
+    def windows(self) -> Windows:
+        return self
 
     @property
     def lead(self) -> tuple[int, ...]:
@@ -258,6 +267,88 @@ class Windows(ViewRows):
             np.maximum(steps, 0, out=steps)
             np.minimum(steps, self.episodes.lengths[episodes, None] - 1, out=steps)
         return self.episodes.stored(episodes[:, None], steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Patches(ViewRows):
+    """Boxes of `size` on the last axes of the rows of `over`, whose lengths there are `sides`."""
+
+    over: ViewRows
+    sides: Rows
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    #: The patches of the rows before each row, and before the end.
+    firsts: Rows
+    #: Each patch's row and corner, unless they lie on a grid.
+    listed: Rows | None
+    #: Whether any leaves its row.
+    padded: bool
+
+    @staticmethod
+    def counts(sides: Rows, size: tuple[int, ...], stride: tuple[int, ...]) -> Rows:
+        """Return the starts that a grid has on each axis. The last is flush with the end."""
+        counts: Rows = 1 - np.minimum(size - sides, 0) // stride
+        return counts
+
+    @property
+    def windows(self) -> Windows | None:
+        return self.over.windows
+
+    @property
+    def lead(self) -> tuple[int, ...]:
+        return self.over.lead
+
+    @property
+    def ascends(self) -> bool:
+        return False  # Each of a row's chunks is needed again and again.
+
+    def positions(self, rows: Rows) -> Rows:
+        """Return each patch's row of `over`, and then its corner."""
+        numbers = at(self.chosen, rows)
+        if self.listed is not None:
+            return self.listed.take(numbers, 0)
+        found = np.empty((len(rows), 1 + len(self.size)), np.int64)
+        found[:, 0] = owners = self.firsts.searchsorted(numbers, "right") - 1
+        counts = self.counts(sides := self.sides[owners], self.size, self.stride)
+        steps = counts[:, ::-1].cumprod(1)[:, ::-1] // counts
+        places = (numbers - self.firsts[owners])[:, None] // steps % counts
+        found[:, 1:] = np.minimum(places * self.stride, np.maximum(sides - self.size, 0))
+        return found
+
+    def inside(self, rows: Rows) -> Array:
+        """Return, for each place on the cut axes of each patch, whether it lies in its row."""
+        positions, mask = self.positions(rows), np.ones(len(rows), bool)
+        for axis, length in enumerate(self.size):
+            places = positions[:, 1 + axis, None] + np.arange(length)
+            own = (places >= 0) & (places < self.sides[positions[:, 0], axis, None])
+            mask = mask[..., None] & own.reshape(len(rows), *[1] * axis, length)
+        return mask
+
+    def real(self, rows: Rows) -> Array:
+        """As that of its windows."""
+        assert self.windows is not None
+        return self.windows.real(self.positions(rows)[:, 0])
+
+    def stored(self, rows: Rows) -> Rows:
+        return self.over.stored(self.positions(rows)[:, 0])
+
+    def extent(self, rows: range) -> range:
+        numbers = _extent(within(self.chosen, rows))
+        if self.listed is not None:
+            return self.over.extent(_extent(self.listed[numbers.start : numbers.stop, 0]))
+        first, last = self.firsts.searchsorted([numbers[0], numbers[-1]], "right") - 1
+        return self.over.extent(range(first, last + 1))
+
+    def rows_before(self, stored: Rows) -> Rows:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Rows of one shape share one line of `sides`, which numpy would pickle for each.
+        return vars(self) | {"sides": self.sides[: None if self.sides.strides[0] else 1]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        shape = len(state["firsts"]) - 1, len(state["size"])
+        vars(self).update(state, sides=np.broadcast_to(state["sides"], shape))
 
 
 def _extent(rows: RowList) -> range:

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.arrays import Array, at, spelled_out
-from ndbatch.columns import DenseSpec
+from ndbatch.arrays import Array, Rows, at, pointers_for, spelled_out
 from ndbatch.machine import require_memory
-from ndbatch.sources import Hints, Source
-from ndbatch.sources.memory import Computed
-from ndbatch.sources.outline import Origin, Outline
 from ndbatch.views.conversions import held
-from ndbatch.views.derived import Derived
+from ndbatch.views.derived import as_dense, as_stored, worked_out
 from ndbatch.views.finishing import Block, Step
-from ndbatch.views.recipe import Recipe, Stored, Wanted, abridged, narrowed
-from ndbatch.views.row_maps import LONG_WINDOW, Episodes, Windows
+from ndbatch.views.recipe import Recipe, abridged
+from ndbatch.views.row_maps import LONG_WINDOW, Episodes, Patches, Windows
 
 # What an episode's numbers take while its windows are counted.
 _EPISODE_BYTES = 64
@@ -40,14 +36,17 @@ def windowed(
             "one column, or of its .read().toarray()."
         )
     by_row = isinstance(episodes, str) and episodes == "rows"
-    if recipe.windows or (
-        by_row and recipe.kind == "dense" and not recipe.kept_axes and recipe.added
+    recipe = recipe if by_row else as_dense(recipe)
+    if (
+        recipe.windows
+        or recipe.patches is not None
+        or (by_row and recipe.kind == "dense" and not recipe.kept_axes and recipe.added)
     ):
         # Its steps are no stored rows, so its own rows are treated as stored.
-        recipe = _as_stored(recipe)
+        recipe = as_stored(recipe)
     found = _each_row(recipe) if by_row else _across_rows(recipe, episodes)
     if length > LONG_WINDOW and not by_row and not found.unbroken and found.ascends:
-        recipe = _as_stored(recipe)  # Then each window is one run of rows.
+        recipe = as_stored(recipe)  # Then each window is one run of rows.
         found = _across_rows(recipe, episodes)
     if max(length, stride, *pad) >= 2**40:
         raise ValueError(
@@ -67,7 +66,7 @@ def windowed(
     words = [str(length), *(f"{name}={value!r}" for name, value in given.items() if value)]
     words += [f"episodes={abridged(found.lengths)}"] * (not by_row and len(found.lengths) > 1)
     words += [f"pad_value={pad_value!r}"] * (pad_value is not None)
-    step = None if pad_value is None else Pad(_padding(recipe, pad_value))
+    step = None if pad_value is None else Pad(padding_of(recipe, pad_value))
     crop = list(recipe.crop)
     if (axis := found.time_axis) is not None:
         crop[axis] = range(recipe.stored.outline.shape[1 + axis])
@@ -79,23 +78,36 @@ def windowed(
         crop=tuple(crop),
         kind="dense",
         segments=np.diff(windows.firsts),
+        piece_edges=_piece_edges(recipe, windows),
     )
 
 
 def mask_of(recipe: Recipe) -> Recipe:
     """Return the recipe for where the windows of `recipe` are not padding."""
-    return replace(Recipe.of(_Mask(recipe)), segments=recipe.segments)
+    assert recipe.windows is not None
+    shape = (len(recipe.rows), *recipe.rows.lead)
+    return worked_out(recipe, "mask", shape, np.dtype(bool), recipe.windows.real)
 
 
-def _as_stored(recipe: Recipe) -> Recipe:
-    return replace(Recipe.of(Derived(recipe)), segments=recipe.segments)
+def _piece_edges(recipe: Recipe, windows: Windows) -> Rows | None:
+    """A window belongs to the piece of its first step that is not padding."""
+    if (edges := recipe.piece_edges) is None or windows.episodes.time_axis is not None:
+        return None if edges is None else at(windows.firsts, edges)
+    starts = pointers_for(windows.episodes.lengths)
+    episodes = (starts.searchsorted(edges, "right") - 1).clip(0, len(starts) - 2)
+    steps = edges - starts[episodes]
+    before = -(-(steps + windows.pad[0]) // windows.stride) * (steps > 0)
+    ends = windows.firsts[episodes + 1]
+    inside: Rows = np.minimum(windows.firsts[episodes] + before, ends)
+    return np.where(edges < starts[-1], inside, ends)
 
 
 def _across_rows(recipe: Recipe, episodes: Any) -> Episodes:
     count, segments = len(recipe.rows), recipe.segments
     if recipe.kind == "ragged":
         raise TypeError(
-            f"{recipe.name} is ragged, so only each row can be an episode. Pass episodes='rows'."
+            f"{recipe.name} has rows of different lengths, so only each row can be an episode. "
+            "Pass episodes='rows'."
         )
     if episodes is None and count and (segments is None or len(segments) != 1):
         whole = "episodes=[len(v)] for windows that run across"
@@ -145,7 +157,8 @@ def _each_row(recipe: Recipe) -> Episodes:
     return Episodes(shape[0] * steps, np.full(len(rows), len(line)), line, rows * steps, None, axis)
 
 
-def _padding(recipe: Recipe, value: Any) -> Array:
+def padding_of(recipe: Recipe, value: Any) -> Array:
+    """Return the user's `pad_value` in the recipe's dtype."""
     padding = held("pad_value", value, recipe.dtype)
     categories = recipe.categories
     if categories and not categories.numbered and value not in range(-1, len(categories.names)):
@@ -162,26 +175,8 @@ class Pad(Step):
     value: Array
 
     def apply(self, block: Block) -> None:
-        assert isinstance(block.row_map, Windows)
+        assert isinstance(block.row_map, Windows | Patches)
         padding = ~block.row_map.real(block.rows)
         block.values[padding] = self.value
         if block.missing is not None:
             block.missing[padding] = False
-
-
-class _Mask(Stored):
-    computed = True
-
-    def __init__(self, recipe: Recipe) -> None:
-        assert recipe.windows is not None
-        self._windows, shape = recipe.windows, (len(recipe.rows), *recipe.rows.lead)
-        self._origin, self.in_open_file = (recipe.stored, recipe.digest), recipe.stored.in_open_file
-        super().__init__(f"{recipe.name}.mask", Outline("dense", shape, np.dtype(bool)))
-
-    def open(self, title: str, wanted: Wanted) -> Source:
-        spec, hints = DenseSpec(self.outline.shape, np.dtype(bool)), Hints("worked out", True)
-        return narrowed(title, Computed(spec, self._windows.real, hints), wanted)
-
-    def origin(self) -> Origin:
-        name, files = self._origin[0].origin()
-        return Origin([name, self._origin[1].hex(), "mask"], files)

@@ -11,7 +11,7 @@ import scipy.sparse
 from ndbatch import NDArrayIter, View, concat, view
 from tests.support import same, seeded, to_numpy
 from tests.test_contract import SOURCES, SPARSE
-from tests.views.oracle import windows_of
+from tests.views.oracle import patches_of, windows_of
 
 ROUNDS = int(os.environ.get("NDBATCH_ROUNDS", 8))
 
@@ -84,6 +84,39 @@ def window(rng, pair, _):
     return Pair(
         pair.view.windows(length, episodes=episodes, **options), values, False, counts, mask
     )
+
+
+def patch(rng, pair, _):
+    values = pair.values
+    if pair.sparse or values.ndim < 2 or values.size > 2000:
+        return pair
+    sides = np.array(values.shape[-rng.integers(1, min(values.ndim, 3)) :])
+    options = {"pad_value": 7} if rng.integers(2) else {}
+    shape = tuple(rng.integers(1, sides + 1 + 2 * bool(options)).tolist())
+    if listed := rng.integers(2):
+        ends = (-3, sides + 3) if options else (0, sides - shape + 1)
+        corners = rng.integers(*ends, (5, len(shape)))
+        options["at"] = np.column_stack([rng.integers(len(values), size=5), corners])
+    else:
+        options["stride"] = rng.integers(1, 4, len(shape)).tolist()
+    expected, mask, positions, counts = patches_of(values, shape, **options)
+    found = pair.view.patches(shape, **options)
+    same(found.positions.read(), positions)
+    if pair.mask is not None:  # Only windows whose own axis is left whole pass their padding on.
+        ones = [1] * (values.ndim - pair.mask.ndim)
+        before = np.broadcast_to(pair.mask.reshape(*pair.mask.shape, *ones), values.shape)
+        mask = mask & patches_of(before, shape, **options | {"pad_value": 0})[0]
+        mask = mask if found._recipe.windows else found.mask.read()
+    by_row = not listed or (np.diff(positions[:, 0]) >= 0).all()
+    return Pair(found, expected, False, counts if by_row else None, mask)
+
+
+def map_(rng, pair, _):
+    if pair.sparse:
+        return pair
+    other = [pair.view[::-1], pair.values[::-1].copy()][rng.integers(2)]
+    values = np.stack([pair.values, pair.values[::-1]], 1)
+    return Pair(pair.view.map(lambda *both: np.stack(both, 1), other), values, False, pair.segments)
 
 
 def join(rng, pair, _):
@@ -169,7 +202,8 @@ def check_together(rng, pairs):
 @pytest.mark.parametrize("kind", [kind for kind in SOURCES if kind != "jax"])
 def test_any_chain_of_views_gives_what_numpy_does(kind, stored, tmp_path):
     rng, (ranks, make) = seeded("chains", kind), SOURCES[kind]
-    operations = [index] * 5 + [window] * 3 + [cast, join, join_to_itself, cache, encode]
+    operations = [index] * 5 + [window] * 3 + [patch, map_] * 2
+    operations += [cast, join, join_to_itself, cache, encode]
     for _ in range(ROUNDS):
         shape = (rng.integers(1, 30), *rng.integers(1, 8, rng.choice(ranks) - 1))
         x = (rng.integers(0, 100, shape) * (rng.random(shape) < 0.7)).astype(

@@ -1,0 +1,94 @@
+"""`View.map`: rows that the user's function makes of the same rows of some views."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndbatch import arguments
+from ndbatch.arrays import Array, unmasked
+from ndbatch.sources import Source
+from ndbatch.sources.memory import ArraySource
+from ndbatch.sources.outline import UNSTAMPED, Origin, Outline
+from ndbatch.views.derived import as_dense, source_of
+from ndbatch.views.index import on_axis
+from ndbatch.views.open import read
+from ndbatch.views.recipe import Recipe, Stored, Wanted
+from ndbatch.views.stored import digest_of
+
+
+def mapped(fn: Any, recipes: Sequence[Recipe]) -> Recipe:
+    """Return the recipe for what `fn` makes of these."""
+    form = f"fn({', '.join(['rows'] * len(recipes))})"
+    arguments.takes("fn", arguments.function("fn", fn, form), len(recipes), form)
+    first, inputs = recipes[0], [as_dense(recipe) for recipe in recipes]
+    for recipe in inputs:
+        if recipe.kind != "dense":
+            raise TypeError(
+                f"{recipe.name} is {recipe.kind}, and map() needs rows of one shape. Apply the "
+                "function to its batches, with transform=."
+            )
+        if len(recipe.rows) != len(first.rows) or not len(first.rows):
+            raise ValueError(
+                f"{recipe.name} has {len(recipe.rows)} rows, and {first.name} has "
+                f"{len(first.rows)}. map() needs as many in each input, and at least one."
+            )
+    return Recipe.of(_Mapped(fn, inputs)).divided_as(first)
+
+
+class _Mapped(Stored):
+    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Recipe]) -> None:
+        self._fn, self.inputs, self.name = fn, inputs, f"{inputs[0].name}.map()"
+        first = self._called([read(on_axis(recipe, 0, 0)) for recipe in inputs])
+        shape, self._digest = (len(inputs[0].rows), *first.shape[1:]), digest_of(ArraySource(first))
+        super().__init__(self.name, Outline("dense", shape, first.dtype))
+        self.in_open_file = any(recipe.stored.in_open_file for recipe in inputs)
+        self.paths = inputs[0].stored.paths
+
+    def made_of(self, arrays: Sequence[Array]) -> Array:
+        values, first = self._called(arrays), self.outline
+        if (values.shape[1:], values.dtype) != (first.shape[1:], first.dtype):
+            raise ValueError(
+                f"The function of {self.name} gave rows of {values.shape[1:]} {values.dtype}, and "
+                f"for the first row {first.shape[1:]} {first.dtype}. Give every row the same."
+            )
+        return values
+
+    def open(self, title: str, wanted: Wanted) -> Source:
+        return source_of(title, Recipe.of(self), wanted)
+
+    def origin(self) -> Origin:
+        names, files = zip(*(recipe.stored.known_by() for recipe in self.inputs), strict=True)
+        digests = [recipe.digest.hex() for recipe in self.inputs]
+        stamps = [UNSTAMPED, *(stamp for own in files for stamp in own or ())]
+        return Origin([*names, *digests, "map", str(self.outline), self._digest], stamps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        import cloudpickle  # Unlike pickle it takes lambdas. It is slow to import.
+
+        return super().__getstate__() | {"_fn": cloudpickle.dumps(self._fn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fn=pickle.loads(state["_fn"]))
+
+    def _called(self, arrays: Sequence[Array]) -> Array:
+        title, count = f"The function of {self.name}", len(arrays[0])
+        try:
+            given = self._fn(*arrays)
+        except StopIteration as error:  # It would look like the end of the epoch.
+            raise RuntimeError(f"{title} raised StopIteration") from error
+        if isinstance(given, tuple) or not (isinstance(given, list) or hasattr(given, "__array__")):
+            raise TypeError(
+                f"{title} gave a {type(given).__name__}. Return one array: map once for each."
+            )
+        # A copy, since it may be an array that the function keeps.
+        values = np.array(unmasked(f"The result of {self.name}", given), order="C")
+        if values.shape[:1] != (count,):
+            raise ValueError(
+                f"{title} gave the shape {values.shape} for {count} rows. It gets rows on the "
+                "first axis, and must return as many there: stack channels with axis=1."
+            )
+        return values
