@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, RowList, Rows, picked
+from ndbatch.arrays import Array, RowList, Rows, picked, spelled_out
 from ndbatch.columns.protocol import MEMORY, Column, Cut, RowSpec, Space
 
 _SAMPLED_ROWS = 16
@@ -110,12 +110,15 @@ def dense_array(column: Column) -> Array:
     return column.values
 
 
-def object_bytes(take: Callable[[Rows], Column], rows: RowList) -> int:
-    """Estimate the memory of the Python objects in one of `rows`, from a few spread over them."""
+def object_bytes(take: Callable[[Rows], Column], rows: RowList, together: bool = False) -> int:
+    """Estimate the memory of the Python objects in one of `rows`, from a few spread over them.
+
+    They are read one by one, since each may be large, unless a server makes it better `together`.
+    """
     sample, total = rows[:: max(1, -(-len(rows) // _SAMPLED_ROWS))], 0
-    for row in sample:
+    for own in spelled_out(sample).reshape((1, -1) if together else (-1, 1)):
         try:
-            total += sum(map(sys.getsizeof, dense_array(take(np.array([row]))).flat))
+            total += sum(map(sys.getsizeof, dense_array(take(own)).flat))
         except ConnectionError:  # Each of the others would take as long to fail.
             break
         except Exception:  # The batch that needs the row will report it.

@@ -285,7 +285,9 @@ def _measured(needs: RowsNeeded, plan: Plan, threads: int, buffer_bytes: int) ->
         return needs
     if spec.dtype.hasobject:
         rows = plan.selection.rows if needs.plain else range(spec.shape[0])
-        return replace(needs, object_bytes=object_bytes(partial(take_now, source), rows))
+        return replace(
+            needs, object_bytes=object_bytes(partial(take_now, source), rows, hints.remote)
+        )
     if isinstance(spec, CsrSpec) and spec.bounded:
         # How much of a matrix its chosen columns are is not known until they are read.
         extent = needs.extent(plan.selection)

@@ -263,10 +263,11 @@ class RowsNeeded:
     def kept_rows(self, selection: Selection, memory: int) -> StoredRows:
         """Return the stored rows to keep: the selection's extent, or its own if that saves room."""
         extent, each = self.extent(selection), self.each_row(selection, scattered=False)
-        # A run of rows is the faster to gather from, even if some of them are not selected.
+        # A run of rows is the faster to gather from, even if some are not selected and not remote.
         whole = self.plain and isinstance(selection.rows, range) and len(selection) == len(extent)
         listed = len(selection) * (SLOT_BYTES + each.layout_bytes) <= memory
-        if whole or not (listed and self.source.groups) or self.kept_bytes(extent) <= memory:
+        fits = self.kept_bytes(extent) <= memory and not self.source.hints.remote
+        if whole or fits or not (listed and self.source.groups):
             return extent
         own = self.stored(selection.every())
         # Beyond the buffer, a list takes memory and a search for each row, and saves only disk.

@@ -295,7 +295,7 @@ def scan_view(
     rows = Selection(chosen if isinstance(chosen, range) else np.asarray(chosen, np.int64))
     row_bytes = _field(view).row_bytes(rows)
     if view.spec.dtype.hasobject:
-        row_bytes += object_bytes(SourceRows(view).read, rows.rows)
+        row_bytes += object_bytes(SourceRows(view).read, rows.rows, view.source.hints.remote)
     size = min(max(1, PINNED_BYTES // max(1, row_bytes)), _SCANNED_ROWS)
     plan = Plan(rows, size, "keep", False, 0)
     # With room for a few row groups, each is decoded once.

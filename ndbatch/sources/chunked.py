@@ -42,8 +42,8 @@ ASK_LIBRARY = -1
 _THREADED_CHUNK_BYTES = 2**12
 # A chunk's Python objects take about this much while it is decoded, however small it is.
 _LEAST_CHUNK_BYTES = 2**9
-# An array without chunks is read in ranges of about this size, or of a row.
-_RANGE_BYTES = 2**14
+# An array without chunks is read in ranges of about this size, or in rows that are not too wide.
+_RANGE_BYTES, _WHOLE_ROW_BYTES = 2**14, 2**17
 
 
 class GroupedDataset(Source):
@@ -315,7 +315,9 @@ class _Ranges(ChunkTable):
         self, file: Bytes, offset: int, shape: tuple[int, ...], dtype: DType, axis: int
     ) -> None:
         strides = [math.prod(shape[n + 1 :]) * dtype.itemsize for n in range(len(shape))]
-        small = (s <= (_RANGE_BYTES if n < axis else JOB_BYTES) for n, s in enumerate(strides))
+        small = (
+            s <= (_RANGE_BYTES if n < axis else _WHOLE_ROW_BYTES) for n, s in enumerate(strides)
+        )
         cut = next((n for n, fits in enumerate(small) if fits), len(shape) - 1)
         length = min(shape[cut], max(1, _RANGE_BYTES // strides[cut]))
         super().__init__(shape, (*[1] * cut, length, *shape[cut + 1 :]), dtype, axis)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
 from ndbatch.foreign import is_from, package_of
 from ndbatch.sources import hdf5
@@ -14,10 +16,10 @@ from ndbatch.sources.named import HEAD_BYTES, Container, SeenFile, SeenRemoteFil
 from ndbatch.sources.npy import NpyFile, NpzFile
 from ndbatch.sources.zarr_files import is_zarr_array
 from ndbatch.sources.zarr_groups import is_zarr_group, unwrapped
-from ndbatch.sources.zarr_remote import MARKS, RemoteFolder
-from ndbatch.sources.zarr_store import ZarrStore
-from ndbatch.storage.bytes import Unreachable, absolute
-from ndbatch.storage.remote import Location, RemoteFile, is_url, without_secrets
+from ndbatch.sources.zarr_remote import RemoteFolder
+from ndbatch.sources.zarr_store import ZarrStore, is_marked
+from ndbatch.storage.bytes import Unreachable, absolute, changed
+from ndbatch.storage.remote import Location, RemoteFile, is_url, left_to_the_read, without_secrets
 
 _IN_TABLE = "Pass the table that pyarrow.{} gives"
 # How other files start, what they are, and the way in.
@@ -69,10 +71,11 @@ def places_of(given: Any, options: Mapping[str, Any] | None) -> list[str | Locat
     places = [_place(os.fsdecode(each), options or {}) for each in named]
     if options and not any(isinstance(place, Location) for place in places):
         raise ValueError("storage_options is for URLs, and paths has none. Leave it out.")
-    places = sorted(_matches(places[0]), key=lambda each: natural(str(each))) if one else places
+    places = sorted(_matches(places[0]), key=_order) if one else places
     if not places:
         shown = without_secrets(os.fsdecode(given)) if one else given
-        raise FileNotFoundError(f"There is no file in {shown!r}. Check the path or glob.")
+        lists = " Its server must list its folders." * str(shown).startswith("http")
+        raise FileNotFoundError(f"There is no file in {shown!r}. Check the path or glob.{lists}")
     return [absolute(place) if isinstance(place, str) else place for place in places]
 
 
@@ -80,7 +83,7 @@ def container_at(place: str | Location) -> Container:
     """Return the file or the zarr store that is there."""
     if isinstance(place, Location):
         return _remote(place)
-    if os.path.isdir(place) and any(os.path.exists(os.path.join(place, name)) for name in MARKS):
+    if is_marked(place):
         return ZarrStore(place)
     try:
         if os.path.exists(place) and not os.path.isfile(place):  # To read a pipe would wait.
@@ -89,7 +92,8 @@ def container_at(place: str | Location) -> Container:
     except OSError as error:
         if error.strerror is None:
             raise
-        raise type(error)(f"Cannot open {place!r}. {error.strerror}.") from None
+        hint = " A glob is passed by itself, and not in a list." * ("*" in place)
+        raise type(error)(f"Cannot open {place!r}. {error.strerror}.{hint}") from None
 
 
 def in_bucket(value: Any) -> tuple[Container, str] | None:
@@ -101,7 +105,7 @@ def in_bucket(value: Any) -> tuple[Container, str] | None:
         if (found := hdf5.in_file_object(value)) and _is_fsspec_file(file := found[0]):
             options = getattr(file, "kwargs", None) if "http" in file.fs.protocol else None
             if _is_bucket(location := Location.within(file.fs, file.path, options)):
-                return _remote(location), found[1]
+                return _remote(location, file), found[1]
         if is_zarr_array(item := unwrapped(value)) or is_zarr_group(item):
             files, path = getattr(item.store, "fs", None), getattr(item.store, "path", "")
             if package_of(type(item.store)) == "zarr" and hasattr(files, "storage_options"):
@@ -109,7 +113,8 @@ def in_bucket(value: Any) -> tuple[Container, str] | None:
                 # What can be written may rightly change.
                 if _is_bucket(location) and (item.read_only or location.system.is_http):
                     (folder := RemoteFolder(location)).exists()
-                    return ZarrStore(folder), item.path
+                    (store := ZarrStore(folder)).require_like(item)
+                    return store, item.path
     return None
 
 
@@ -118,28 +123,46 @@ def _is_bucket(location: Location) -> bool:
 
 
 def _place(text: str, options: Mapping[str, Any]) -> str | Location:
+    if re.match(r"\w{2,}:/[^/]", text) and not os.path.exists(text.partition("/")[0]):
+        raise TypeError("paths has a URL in a Path, which drops one of its slashes. Pass a string.")
     if not is_url(text):
         return os.path.expanduser(text)
     location = Location.of(text, options)
     return location.path if "local" in location.system.protocols else location
 
 
+def _order(place: str | Location) -> Any:
+    """Files come in the same order on a server as on a disk."""
+    http = isinstance(place, Location) and place.system.is_http
+    return natural(unquote(str(place)) if http else str(place))
+
+
 def _matches(place: str | Location) -> Iterable[str | Location]:
     if isinstance(place, Location):
         return dict.fromkeys(place.matches())
     literal = os.path.exists(place) or glob.escape(place) == place
-    return [place] if literal else glob.glob(place, recursive=True)
+    found = [place] if literal else glob.glob(place, recursive=True)
+    # That pattern matches every folder on its way too.
+    return [p for p in found if not (place.endswith("**") and os.path.isdir(p))]
 
 
-def _remote(location: Location) -> Container:
+def _remote(location: Location, users: Any = None) -> Container:
+    """`users` is a file of fsspec's that the user has opened there."""
     file, folder = RemoteFile(location), RemoteFolder(location)
     try:
         seen = SeenRemoteFile(file, bytes(file.read(0, HEAD_BYTES).data))
         container = _by_content(seen)
-    except OSError as error:  # A folder is not found, or is refused, or is a page.
-        if (isinstance(error, Unreachable) and "ranges" not in str(error)) or not folder.exists():
-            raise
-        return ZarrStore(folder)
+    except Unreachable:
+        raise
+    except OSError:  # A folder is not found, or is refused, or is a page.
+        with left_to_the_read():
+            if folder.exists():
+                return ZarrStore(folder)
+        raise
+    if users is not None:
+        tag = users.details.get("ETag") if '"' in seen.tag else None
+        if users.size != seen.size or (tag or seen.tag).strip('"') != seen.tag.strip('"'):
+            raise changed(repr(seen.path))
     if not seen.tag:
         raise _Unversioned(
             f"Cannot open {seen.path!r}. Its server gives neither an ETag nor a time for it, so a "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndbatch.arrays import Array, Rows
-from ndbatch.sources.outline import Outline, Stamps
+from ndbatch.sources.outline import UNSTAMPED, Outline, Stamps
 from ndbatch.sources.protocol import Source
 from ndbatch.storage.bytes import changed, request_from_file, stamp
 from ndbatch.storage.remote import RemoteFile
@@ -87,10 +88,13 @@ class SeenRemoteFile(SeenFile):
     def __init__(self, file: RemoteFile, head: bytes) -> None:
         self._file, self.head, self.path = file, head, str(file.location)
         self.size, self.tag = file.stamp()[:2]
+        self._start = hashlib.sha256(head).hexdigest()
         self.identity = file.location, self.size, self.tag
 
     def stamps(self) -> Stamps:
-        return [(self.path, self.size, self.tag)]
+        # The query is no part of the path, and may choose among files of one size and date.
+        dated = self._file.location.query and '"' not in self.tag
+        return [(self.path, self.size, self.tag, self._start), *[UNSTAMPED] * bool(dated)]
 
     def stamp(self) -> Hashable:
         return self.tag
@@ -140,6 +144,8 @@ class Container(ABC):
     remote: bool
     #: It is equal for two of the same file in the same state.
     identity: Hashable
+    #: Whether several threads may each open one of its inputs, and gain by that.
+    concurrent = False
 
     def names(self, key: Key) -> list[str]:
         """Return the inputs that the user's `key` names."""
@@ -147,13 +153,17 @@ class Container(ABC):
             return [name for each in key for name in self.names(each)]
         if key is not None:
             return self.matches(key)
-        if len(names := [entry.name for entry in self.entries("/")]) == 1:
+        if len(names := self.every_name()) == 1:
             return names
         if not names:
             raise ValueError(f"{self.path!r} holds no array. Check that it was written whole.")
         raise ValueError(
             f"{self.path!r} holds {len(names):,} arrays. Pass one as key=: {listed(names)}."
         )
+
+    def every_name(self) -> list[str]:
+        """Return the keys of all its inputs."""
+        return [entry.name for entry in self.entries("/")]
 
     @abstractmethod
     def matches(self, key: str) -> list[str]:

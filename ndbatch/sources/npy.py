@@ -12,9 +12,10 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -34,6 +35,8 @@ from ndbatch.text import printable
 
 # numpy's own limit, since a header is parsed as Python.
 _MOST_HEADER_BYTES = 10_000
+# The headers of a member, zip's and numpy's, nearly always fit in this.
+_MEMBER_HEAD_BYTES = 2**12
 # deflate shrinks nothing by more than this.
 _MOST_RATIO = 1032
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
@@ -71,16 +74,13 @@ class NpyFile(Container):
 
     def entries(self, key: str) -> list[Entry]:
         found = []
-        for name in self.matches(key) if key.strip("/") else self._names():
+        for name in self.matches(key) if key.strip("/") else self.every_name():
             found.append(Entry(tuple(filter(None, [name])), object(), 0))
             with suppress(OSError, TypeError):  # Its refusal comes when it is opened.
                 _, shape, fortran, dtype, _, compressed = self._stored(name)
                 found[-1].likeness = shape[1:], fortran, dtype, compressed is None
                 found[-1].rows = sum(shape[:1])
         return found
-
-    def names(self, key: Any) -> list[str]:
-        return names if key is None and len(names := self._names()) == 1 else super().names(key)
 
     def outlines(self, names: Sequence[str], axis: int | None, labels: bool) -> list[Outline]:
         found = []
@@ -107,7 +107,7 @@ class NpyFile(Container):
         words = ", in Fortran's order" * stored.fortran + ", compressed" * bool(stored.compressed)
         return [f"{stored.shape} {stored.dtype}{words}"]
 
-    def _names(self) -> list[str]:
+    def every_name(self) -> list[str]:
         return [""]
 
     def _stored(self, name: str) -> _Stored:
@@ -116,7 +116,7 @@ class NpyFile(Container):
         return self._headers[name]
 
     def _read_header(self, name: str) -> _Stored:
-        return _header(repr(self.path), self._file.head, self._file.size)
+        return _header(repr(self.path), io.BytesIO(self._file.head), self._file.size)
 
 
 class NpzFile(NpyFile):
@@ -126,7 +126,8 @@ class NpzFile(NpyFile):
 
     def __init__(self, file: SeenFile) -> None:
         super().__init__(file)
-        with _unzipping(repr(self.path)), _zip(file, HEAD_BYTES) as archive:
+        self.concurrent, stream = file.remote, io.BufferedReader(_Raw(file), HEAD_BYTES)
+        with _unzipping(repr(self.path)), zipfile.ZipFile(stream) as archive:
             every = archive.infolist()
         # macOS's archiver adds a file of its own for each member.
         own = (each for each in every if not each.filename.startswith("__MACOSX/"))
@@ -136,10 +137,6 @@ class NpzFile(NpyFile):
                 f"Cannot open {self.path!r}. It is a zip file with no .npy in it. For zarr, unzip "
                 "it. For a file of torch's, pass the tensors that torch.load() gives."
             )
-        self._archive: zipfile.ZipFile | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_archive": None}
 
     def names(self, key: Any) -> list[str]:
         if key is None and {"format", "shape", "data"} <= self._members.keys():
@@ -152,36 +149,29 @@ class NpzFile(NpyFile):
         for name in (key, key.strip("/"), key.removesuffix(".npy")):
             if name in self._members:
                 return [name]
-        if found := [name for name in self._names() if fnmatch.fnmatchcase(name, key)]:
+        if found := [name for name in self.every_name() if fnmatch.fnmatchcase(name, key)]:
             return found
-        raise KeyError(f"{self.path!r} has no {key!r}. Its keys are {listed(self._names())}.")
+        raise KeyError(f"{self.path!r} has no {key!r}. Its keys are {listed(self.every_name())}.")
 
-    def _names(self) -> list[str]:
+    def every_name(self) -> list[str]:
         return sorted(self._members, key=natural)
 
     def _read_header(self, name: str) -> _Stored:
         what, member = f"{name!r} of {self.path!r}", self._members[name]
         with _unzipping(what):
-            if not 0 <= member.header_offset < self._file.size:
-                raise EOFError("it lies outside the file")
-            self._archive = self._archive or _zip(self._file, HEAD_BYTES)
-            with self._archive.open(member) as stream:
-                stored = _header(what, stream.read(HEAD_BYTES), member.file_size)
+            stream, start = _member(self._file, member, _MEMBER_HEAD_BYTES)
+            stored = _header(what, stream, member.file_size)
         most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MOST_RATIO}.get(member.compress_type)
         room = min(member.compress_size, self._file.size - member.header_offset)
         if most and member.file_size > most * room:
             raise OSError(f"Cannot read {what}: the zip file is too short to hold it. {_AGAIN}")
         if most != 1:
             return stored._replace(compressed=member)
-        # A member's own header is 30 bytes, which end with the lengths of what follows them.
-        self._file.read_into([member.header_offset + 26], [4], lengths := memoryview(bytearray(4)))
-        start = member.header_offset + 30 + sum(struct.unpack("<2H", lengths))
         return stored._replace(offset=start + stored.offset)
 
 
-def _header(what: str, head: bytes, size: int) -> _Stored:
-    """Return the header in the first bytes of a file of `size`, if it describes that file."""
-    stream = io.BytesIO(head)
+def _header(what: str, stream: IO[bytes], size: int) -> _Stored:
+    """Return the header that a file of `size` starts with, if it describes that file."""
     try:
         version = np.lib.format.read_magic(stream)[0]
         length = int.from_bytes(stream.read(2 if version == 1 else 4), "little")
@@ -196,6 +186,8 @@ def _header(what: str, head: bytes, size: int) -> _Stored:
         if dtype.shape or not all(0 <= n < 2**62 for n in (*shape, math.prod(filter(None, shape)))):
             raise ValueError(f"no array has the shape {shape} and the dtype {dtype}")
         np.empty((0,) * len(shape), dtype)
+    except (OSError, CancelledError):
+        raise
     except Exception as error:  # A parser of Python raises errors of many kinds.
         fault = printable(f"{error!s:.200}")
         raise OSError(f"Cannot read {what}: its header is damaged ({fault}). {_AGAIN}") from None
@@ -331,11 +323,19 @@ def _stream(file: SeenFile, stored: _Stored) -> IO[bytes]:
     if stored.compressed is None:
         return io.BufferedReader(_Raw(file))
     size = min(stored.compressed.compress_size + 2**10, JOB_BYTES * (1 + 3 * file.remote))
-    return _zip(file, size).open(stored.compressed)
+    return _member(file, stored.compressed, size)[0]
 
 
-def _zip(file: SeenFile, buffer_bytes: int) -> zipfile.ZipFile:
-    return zipfile.ZipFile(io.BufferedReader(_Raw(file), buffer_bytes))
+def _member(file: SeenFile, member: zipfile.ZipInfo, buffer_bytes: int) -> tuple[IO[bytes], int]:
+    """Open a member, and return where its bytes start. `ZipFile` has one position for them all."""
+    stream = io.BufferedReader(_Raw(file), buffer_bytes)
+    stream.seek(min(max(member.header_offset, 0), file.size))
+    # Its own header ends with the lengths of its name and its extras, which follow.
+    signature, *lengths = struct.unpack("<4s22x2H", stream.read(30))
+    if signature != b"PK\3\4" or member.flag_bits & 1:
+        raise zipfile.BadZipFile("it is encrypted, or is not where the directory says")
+    start = stream.seek(sum(lengths), os.SEEK_CUR)
+    return cast(IO[bytes], zipfile.ZipExtFile(stream, "r", member)), start
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def read_whole(title: str, array: Any) -> Array:
 
 def found_in(store: Any, path: str) -> Any:
     """Return the array or the group at a path in a store or a folder, for reading, or None."""
-    with suppress(FileNotFoundError, KeyError, NotADirectoryError, ValueError):
+    with suppress(FileNotFoundError, KeyError, NotADirectoryError, TypeError, ValueError):
         store = os.fspath(store) if isinstance(store, os.PathLike) else store
         return sys.modules["zarr"].open(store, mode="r", path=path or None)
     return None

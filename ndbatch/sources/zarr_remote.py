@@ -36,15 +36,26 @@ class RemoteFolder:
         self._versions: dict[str, Version | None] = {}
         self._metadata: dict[str, bytes | None] = {}
         self._opened, self._unconfirmed = 0.0, False
+        self._refuses_missing = self._refused = False
 
     def exists(self) -> bool:
         """Say whether an array or a group is there."""
-        # A bucket that may not be listed refuses a missing key.
-        keys = ["/".join([*self.top, name]) for name in _METADATA]
+        # A bucket that may not be listed refuses a missing key, as it does some of these.
+        self._refuses_missing = True
+        (found,) = self.marked([""])
+        self._refuses_missing = found and self._refused
+        return found
+
+    def marked(self, names: Sequence[str]) -> list[bool]:
+        """Say for each place under the top whether it has an array or a group, and fetch those."""
+        places = ["/".join([*self.top, *filter(None, name.split("/"))]) for name in names]
+        keys = [posixpath.join(place, name) for place in places for name in _METADATA]
         for key, request in [(key, self.sent(key)) for key in keys]:
-            with suppress(PermissionError):
-                self.received(key, request)
-        return any(map(self._metadata.get, keys[: len(MARKS)]))
+            self.received(key, request)
+        return [
+            any(self._metadata[posixpath.join(place, name)] is not None for name in MARKS)
+            for place in places
+        ]
 
     def file(self, key: str, stamp: object = None) -> RemoteFile:
         """Return the bytes of a chunk or a shard. They always have the stamp first seen."""
@@ -61,12 +72,18 @@ class RemoteFolder:
 
     def received(self, key: str, request: Future[Answer | OSError] | None) -> bytes | None:
         """Return what was `sent` for, or None if there is no such file."""
-        data = self._metadata.get(key)
-        with suppress(FileNotFoundError):
+        data, is_metadata = self._metadata.get(key), posixpath.basename(key) in _METADATA
+        try:
             if request is not None:
                 answer = self.file(key).received(request)
                 data, self._opened = bytes(answer.data), self._opened or answer.date
-        if posixpath.basename(key) in _METADATA:
+        except FileNotFoundError:
+            pass
+        except PermissionError:
+            if not (is_metadata and self._refuses_missing):
+                raise
+            self._refused = True
+        if is_metadata:
             self._metadata[key] = data
         return data
 

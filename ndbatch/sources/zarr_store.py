@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import fnmatch
 import glob
 import importlib
+import itertools
 import os
 import posixpath
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,9 @@ from ndbatch.sources.named import Container, Entry, listed, natural, no_rows
 from ndbatch.sources.outline import Outline, Stamps, layout_for, row_axis
 from ndbatch.sources.protocol import Source
 from ndbatch.sources.zarr_files import is_zarr_array
-from ndbatch.sources.zarr_remote import RemoteFolder
+from ndbatch.sources.zarr_remote import MARKS, RemoteFolder
 from ndbatch.storage.bytes import changed
+from ndbatch.text import printable
 
 _INPUTS = ("csr_matrix", "csc_matrix", "categorical", "nullable-")
 
@@ -36,6 +39,7 @@ class ZarrStore(Container):
         self._folder, self.remote = folder, isinstance(folder, RemoteFolder)
         self.path = folder if isinstance(folder, str) else str(folder.location)
         self.identity = folder if isinstance(folder, str) else folder.location
+        self.concurrent = self.remote
         # What each input was like when it was first seen.
         self._forms: dict[str, str] = {}
         try:
@@ -47,24 +51,25 @@ class ZarrStore(Container):
             ) from None
 
     def matches(self, key: str) -> list[str]:
-        if glob.escape(key) == key or self._found(key) is not None:
+        if glob.escape(key) == key or self._marked([key]):
             return [key]
         names = [""]
         for pattern in filter(None, key.split("/")):
-            names = [
-                posixpath.join(name, member)
-                for name in names
-                for member in self._members(name)
-                if member == pattern or fnmatch.fnmatchcase(member, pattern)
-            ]
+            if glob.escape(pattern) == pattern:
+                names = self._marked([posixpath.join(name, pattern) for name in names])
+            else:
+                names = [member for name in names for member in self._members(name, pattern)]
         if not names:
             raise self._lacks(key)
         return sorted(names, key=natural)
 
     def entries(self, key: str) -> list[Entry]:
-        item, steps = self._item(key), tuple(filter(None, key.split("/")))
+        steps = tuple(filter(None, key.split("/")))
+        if steps and self._found(key) is None and self._marked([key]):
+            return [Entry(steps, object(), 0)]  # Its refusal comes when it is opened.
+        item = self._item(key)
         if not (is_zarr_array(item) or _kind(item).startswith(_INPUTS)):
-            return [e for name in self._members(key) for e in self.entries(f"{key}/{name}")]
+            return [e for name in self._members(key) for e in self.entries(name)]
         first = item if is_zarr_array(item) else next(_arrays(item))[1]
         shape = first.shape if is_zarr_array(item) else item.attrs.get("shape", first.shape)
         arrays = [(name, a.shape[1:], _words(a)) for name, a in _arrays(item)]
@@ -93,6 +98,10 @@ class ZarrStore(Container):
             for member, a in _arrays(self._item(name))
         ]
 
+    def require_like(self, item: Any) -> None:
+        """Have the array or the group that the user has opened count as the one first seen."""
+        self._forms[item.path] = _form(item)
+
     def _outline(self, name: str, axis: int | None, labels: bool) -> Outline:
         item, what = self._unchanged(name), f"{name!r} of " * bool(name) + repr(self.path)
         if _kind(item) == "csr_matrix":  # Its source would read all its row pointers.
@@ -119,8 +128,7 @@ class ZarrStore(Container):
             yield
 
     def _unchanged(self, name: str) -> Any:
-        item = self._item(name)
-        form = repr([dict(item.attrs), *((a.shape, a.dtype) for _, a in _arrays(item))])
+        form = _form(item := self._item(name))
         if self._forms.setdefault(name, form) != form:
             raise changed(f"{name!r} of {self.path!r}")
         return item
@@ -136,34 +144,58 @@ class ZarrStore(Container):
             return None
         if isinstance(self._folder, RemoteFolder):
             return zarr_groups.found_in(self._folder.store(), "/".join(self._folder.top + steps))
-        return zarr_groups.found_in(os.path.join(self._folder, *steps), "")
+        return zarr_groups.found_in(self._folder, "/".join(steps))
 
-    def _members(self, name: str) -> list[str]:
-        group = self._found(name)
-        if group is None or is_zarr_array(group):
+    def _marked(self, names: list[str]) -> list[str]:
+        """Return those that have the metadata of an array or a group, sound or not."""
+        if isinstance(folder := self._folder, RemoteFolder):
+            return list(itertools.compress(names, folder.marked(names)))
+        return [name for name in names if is_marked(os.path.join(folder, name.strip("/")))]
+
+    def _members(self, name: str, pattern: str = "*") -> list[str]:
+        """Return the keys of those members of a group that match."""
+        if is_zarr_array(group := self._item(name)):
             return []
         if isinstance(self._folder, str):
             names = os.listdir(os.path.join(self._folder, name.strip("/")))
         else:
             names = self._folder.members(group.path)
-        return sorted((n for n in names if self._found(f"{name}/{n}") is not None), key=natural)
+        names = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        return self._marked([posixpath.join(name, each) for each in sorted(names, key=natural)])
 
     def _lacks(self, key: str) -> Exception:
-        if self._found("") is None:
+        if self._found("") is None or self._marked([key]):
+            what = f"{key!r} of " * bool(key.strip("/")) + repr(self.path)
             return OSError(
-                f"Cannot open {self.path!r}. Its metadata is gone or damaged, or is of a newer "
-                "format than this zarr reads. Restore it, or upgrade zarr."
+                f"Cannot open {what}. zarr cannot read its metadata{self._reason(key)}. Restore "
+                "it, or install any codec that it names, or a newer zarr."
             )
-        known = ""
+        known, keys = "", []
         for step in filter(None, key.split("/")[:-1]):
             if glob.escape(step) != step or self._found(f"{known}/{step}") is None:
                 break
             known += f"/{step}"
-        keys = self._members(known)
+        with suppress(ValueError):  # Its server lists nothing.
+            keys = list(map(posixpath.basename, self._members(known)))
         return KeyError(
             f"{self.path!r} has no {key!r}. "
             + (f"The keys in {known or '/'!r} are {listed(keys)}." if keys else "Check the key.")
         )
+
+    def _reason(self, key: str) -> str:
+        store, steps = self._folder, list(filter(None, key.split("/")))
+        if isinstance(store, RemoteFolder):
+            store, steps = store.store(), store.top + steps
+        try:
+            sys.modules["zarr"].open_array(store, mode="r", path="/".join(steps) or None)
+        except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            return f" ({printable(f'{error!s:.200}')})"
+        return ""
+
+
+def is_marked(folder: str) -> bool:
+    """Say whether a folder has the metadata of an array or a group."""
+    return any(os.path.exists(os.path.join(folder, name)) for name in MARKS)
 
 
 def _opened(title: str, item: Any, axis: int) -> Source | Array:
@@ -172,6 +204,10 @@ def _opened(title: str, item: Any, axis: int) -> Source | Array:
     if item.shape:
         return open_array_like(title, item, layout_for(axis))
     return np.asarray(zarr_groups.read_whole(title, item), item.dtype)
+
+
+def _form(item: Any) -> str:
+    return repr([sorted(item.attrs.items()), *((a.shape, a.dtype) for _, a in _arrays(item))])
 
 
 def _kind(item: Any) -> str:

@@ -6,6 +6,7 @@ import bisect
 import fnmatch
 import glob
 import importlib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
@@ -31,8 +32,11 @@ POLL_SECONDS = 0.1
 _PIECE_BYTES = 2**21
 # Ranges are merged across gaps up to this size, smallest first, while that adds at most this share.
 _MOST_GAP_BYTES, _GAP_SHARE = 2**18, 0.1
+NO_RANGES = "its server ignores ranges"
 _START = attrgetter("start")
 _URL = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
+# A password may have any character, so one is told from a port, and from a query with an "@".
+_USER = re.compile(r"://([^/:@?#[]*:(?!\d+([/?#]|$)).*|[^/?#]*)@", re.DOTALL)
 _HTTP = re.compile(r"(?P<root>[^/]*//[^/?#]*)/?(?P<path>[^?#]*)(?P<query>[^#]*)")
 _REMEDIES = {
     FileNotFoundError: "Check the URL.",
@@ -48,7 +52,7 @@ def is_url(value: object) -> bool:
 
 def without_secrets(url: str) -> str:
     """Return a URL without its user, its password and its query."""
-    url = re.sub(r"://([^/:@]*:(?!\d+(/|$|\?)).*|[^/]*)@", "://", url, flags=re.DOTALL)
+    url = _USER.sub("://", url)
     return re.split(r"[?#]" if "http" in url.lower().rpartition("://")[0] else r"\?\w+=", url)[0]
 
 
@@ -76,6 +80,11 @@ class System:
     token: str
     arguments: tuple[Any, ...] = field(compare=False)
     options: Mapping[str, Any] = field(compare=False)
+    #: By process. A client and its connections last for as long as any system has it.
+    clients: dict[int, Client] = field(default_factory=dict, compare=False)
+
+    def __reduce__(self) -> Any:
+        return System, (self.kind, self.token, self.arguments, self.options)
 
     @classmethod
     def of(cls, files: Any, more: Mapping[str, Any]) -> System:
@@ -108,7 +117,12 @@ class Location:
 
     @classmethod
     def of(cls, url: str, options: Mapping[str, Any]) -> Location:
-        """Return where a URL leads. It asks no server."""
+        """Return where a URL leads."""
+        if "::" in re.sub(r"\[[^]]*]|\?.*", "", url):
+            raise ValueError(
+                f"{url.partition(':')[0]!r} starts a chain of URLs, and those are not read. Pass "
+                "the URL of the file itself. For a local copy, use .cache()."
+            )
         try:
             files, path = importlib.import_module("fsspec.core").url_to_fs(url, **options)
             return cls.within(files, path)
@@ -120,7 +134,7 @@ class Location:
                 f"install {lacking}`. ndbatch's extra `remote` has all that HTTP and S3 need.",
                 name=lacking,
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, OSError, TypeError, ValueError) as error:
             unknown = "Protocol not known" in str(error)
             reason = "knows no such protocol" if unknown else f"refuses {list(options)} for it"
             fault = ValueError(
@@ -151,7 +165,9 @@ class Location:
         """What sends its requests."""
         from ndbatch.storage.transport import client_of  # asyncio is slow to import.
 
-        return client_of(self.system)
+        if (pid := os.getpid()) not in (clients := self.system.clients):
+            clients[pid] = client_of(self.system)
+        return clients[pid]
 
     def at(self, steps: Sequence[str]) -> Location:
         """Return another in the same bucket or host. Steps that differ from its own are text."""
@@ -183,7 +199,9 @@ class Location:
             yield self
         else:
             patterns = [step for step in self.steps[first:] if step]
-            yield from replace(self, steps=self.steps[:first])._below(patterns)
+            found = list(replace(self, steps=self.steps[:first])._below(patterns))
+            # A server that lists nothing may have a file with brackets in its name.
+            yield from found or [self] * ("*" not in "".join(patterns))
 
     def result(self, request: Future[T | OSError]) -> T:
         """Wait for one of its requests, and raise if that has failed."""
@@ -195,20 +213,24 @@ class Location:
             request.cancel()
         if isinstance(found := request.result(), OSError):
             remedy = _REMEDIES.get(type(found), "Check the URL, and storage_options.")
+            remedy = "Download it first." if found.args == (NO_RANGES,) else remedy
             raise type(found)(f"Cannot read {str(self)!r}: {found}. {remedy}")
         return found
 
     def _below(self, patterns: list[str]) -> Iterator[Location]:
         pattern, *rest = patterns
-        if pattern == "**":
-            yield from self._below(rest or ["*"])
+        if pattern == "**" and rest:
+            yield from self._below(rest)
         pattern = unquote(pattern) if self.system.is_http else pattern
-        for name, is_folder in self.members().items():
+        members = self.members()
+        for name, is_folder in (
+            {pattern: members[pattern]} if pattern in members else members
+        ).items():
             member = self.at([*self.steps, name])
             if name.startswith(".") and not pattern.startswith("."):
                 continue
             if pattern == "**":
-                yield from member._below(patterns) if is_folder else ()
+                yield from member._below(patterns) if is_folder else [member] * (not rest)
             elif name == pattern or fnmatch.fnmatchcase(name, pattern):
                 yield from [member] if not rest else member._below(rest) if is_folder else ()
 

@@ -13,6 +13,7 @@ import re
 import selectors
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -22,7 +23,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ndbatch.storage.bytes import Unreachable
-from ndbatch.storage.remote import Answer, System, Version
+from ndbatch.storage.remote import NO_RANGES, Answer, System, Version
 
 T = TypeVar("T")
 
@@ -33,10 +34,11 @@ STALL_SECONDS = 10.0
 _IN_FLIGHT = 64
 # What other file systems call the part of a file's `info` that changes with its bytes.
 _TAGS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "modify", "created")
-_NO_RANGES = "its server ignores ranges, so it has to be downloaded first"
-# Both are by process. A fork keeps its parent's, or their finalizers would close shared sockets.
+# Both are by process, since a fork has none of its parent's threads.
 _LOOPS: dict[int, asyncio.AbstractEventLoop] = {}
-_CLIENTS: dict[tuple[int, System], Client] = {}
+_CLIENTS = weakref.WeakValueDictionary[tuple[int, Any, str], "Client"]()
+# What a fork has dropped of its parent's. Their finalizers would close sockets that are shared.
+_INHERITED: list[Any] = []
 # The global generator is the user's, and its numbers must not depend on the network.
 _JITTER = random.SystemRandom()
 
@@ -50,10 +52,10 @@ class _BadAnswer(Exception):
 
 def client_of(system: System) -> Client:
     """Return this process's client for a file system."""
-    if (key := (os.getpid(), system)) not in _CLIENTS:
+    if (client := _CLIENTS.get(key := (os.getpid(), system.kind, system.token))) is None:
         kind = _Http if system.is_http else _S3 if "s3" in system.protocols else Client
-        _CLIENTS.setdefault(key, kind(system))
-    return _CLIENTS[key]
+        client = _CLIENTS.setdefault(key, kind(system))
+    return client
 
 
 def _loop() -> asyncio.AbstractEventLoop:
@@ -75,6 +77,9 @@ class Client:
         options = {**system.options, **options, "skip_instance_cache": True}
         self._files = system.kind(*system.arguments, **options)
         self._loop, self._slots = _loop(), asyncio.Semaphore(_IN_FLIGHT)
+        # The requests that have been answered, and the fault of the last that was given up.
+        self._answered, self._given_up = 0, Unreachable()
+        weakref.finalize(self, _close, self._files, self._loop, os.getpid()).atexit = False
 
     def get(self, path: str, start: int, stop: int | None) -> Future[Answer | OSError]:
         """Start to fetch a range, or as much of it as the file has."""
@@ -83,24 +88,40 @@ class Client:
     def listing(self, path: str) -> Future[list[dict[str, Any]] | OSError]:
         """Start to list a folder."""
         self._files.invalidate_cache()
-        return self._started(partial(asyncio.to_thread, self._files.ls, path, detail=True))
+        return self._started(partial(self._listing, path))
 
     def _started(self, attempt: Callable[[], Awaitable[T]]) -> Future[T | OSError]:
         # The request, and its connection, would keep all that the caller's context holds.
         return Context().run(asyncio.run_coroutine_threadsafe, self._tried(attempt), self._loop)
 
+    async def _listing(self, path: str) -> Any:
+        if getattr(self._files, "asynchronous", False):
+            return await self._files._ls(path, detail=True)
+        return await asyncio.to_thread(self._files.ls, path, detail=True)
+
     async def _tried(self, attempt: Callable[[], Awaitable[T]]) -> T | OSError:
-        for number in range(TRIES):
-            try:
-                async with self._slots:
-                    return await attempt()
-            except Exception as error:
-                fault = _judged(error)
-            if not isinstance(fault, Unreachable):
-                return fault
-            if number + 1 < TRIES and fault.args != (_NO_RANGES,):
-                await asyncio.sleep(FIRST_PAUSE * 2**number * _JITTER.uniform(0.8, 1.2))
-        return Unreachable(f"{fault} (tried {TRIES} times)")
+        earlier = self._given_up
+        async with self._slots:
+            if self._given_up is not earlier:  # Or each that is queued would wait as long again.
+                return self._given_up
+            answered = self._answered
+            for number in range(TRIES):
+                try:
+                    found = await attempt()
+                except Exception as error:
+                    fault = _judged(error)
+                else:
+                    self._answered += 1
+                    return found
+                if not isinstance(fault, Unreachable):
+                    return fault
+                if number + 1 < TRIES and fault.args != (NO_RANGES,):
+                    await asyncio.sleep(FIRST_PAUSE * 2**number * _JITTER.uniform(0.8, 1.2))
+            if fault.args == (NO_RANGES,):
+                return OSError(NO_RANGES)
+            fault = Unreachable(f"{fault} (tried {TRIES} times)")
+            self._given_up = fault if answered == self._answered else self._given_up
+            return fault
 
     async def _get(self, path: str, start: int, stop: int | None) -> Answer:
         def version() -> Version:
@@ -120,11 +141,25 @@ class Client:
         return await asyncio.to_thread(get)
 
 
+def _close(files: Any, loop: asyncio.AbstractEventLoop, pid: int) -> None:
+    """Close the connections of a file system. Its own finalizer would wait for that."""
+
+    async def close() -> None:
+        for session in (getattr(files, name, None) for name in ("_session", "_s3")):
+            if session is not None:
+                await session.close()
+
+    if pid != os.getpid():
+        _INHERITED.append(files)
+    else:
+        Context().run(asyncio.run_coroutine_threadsafe, close(), loop)
+
+
 class _Http(Client):
     def __init__(self, system: System) -> None:
         import aiohttp
 
-        super().__init__(system, loop=_loop())
+        super().__init__(system, loop=_loop(), asynchronous=True)
         self._options = dict(self._files.kwargs)
         if "timeout" not in self._files.client_kwargs:
             stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
@@ -143,7 +178,7 @@ class _S3(Client):
         ours = {"max_pool_connections": _IN_FLIGHT, "retries": {"total_max_attempts": 1}}
         ours |= {"connect_timeout": STALL_SECONDS, "read_timeout": STALL_SECONDS}
         given = system.options.get("config_kwargs") or {}
-        super().__init__(system, loop=_loop(), config_kwargs=ours | given)
+        super().__init__(system, loop=_loop(), asynchronous=True, config_kwargs=ours | given)
         self._files.retries = 1
 
     async def _get(self, path: str, start: int, stop: int | None) -> Answer:
@@ -194,14 +229,14 @@ async def _whole(
             raise _BadAnswer("its server answered with another range")
         size = int(given[2])
     elif start:
-        raise _BadAnswer(_NO_RANGES)
+        raise _BadAnswer(NO_RANGES)
     elif headers.get("content-encoding", "identity") == "identity" and "content-length" in headers:
         size = int(headers["content-length"])
     wanted, data = min(n for n in (stop, size, 2**62) if n is not None) - start, bytearray()
     while len(data) < wanted and (piece := await read(min(wanted - len(data), 2**20))):
         data += piece
     if size is None and len(data) == wanted:
-        raise _BadAnswer(_NO_RANGES)
+        raise _BadAnswer(NO_RANGES)
     if size is not None and len(data) != wanted:
         raise _BadAnswer("its answer was cut short")
     written = headers.get("last-modified", "")
@@ -235,6 +270,8 @@ def _judged(error: Exception) -> OSError:
     if isinstance(error, ImportError | LookupError | NotImplementedError | TypeError | ValueError):
         option = re.search(r"unexpected keyword argument '\w+'", str(error))
         return OSError(f"its client refused the request ({option[0] if option else name})")
-    if isinstance(error, OSError) and (error.errno or 0) > 0:
+    if "Certificate" in name or name == "SSLError":
+        return OSError(f"its secure connection failed ({name})")
+    if isinstance(error, OSError) and (error.errno or 0) > 0 and "SSL" not in name:
         words = os.strerror(error.errno or 0)
     return Unreachable(words)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -101,10 +102,9 @@ class InFiles(Stored):
         return self._opened(title, wanted, range(len(self._inputs)))
 
     def _opened(self, title: str, wanted: Wanted, places: Sequence[int]) -> list[Source]:
-        runs = groupby((self._inputs[place] for place in places), lambda each: each[0])
         openers = [
-            partial(self._sources, title, file, [name for _, name in own], n < wanted.held_files)
-            for n, (file, own) in enumerate(runs)
+            partial(self._sources, title, file, names, n < wanted.held_files)
+            for n, (file, names) in enumerate(self._calls(places))
         ]
         sources = [source for own in _results(openers, self._remote) for source in own]
         for n, place in enumerate(places):
@@ -134,8 +134,14 @@ class InFiles(Stored):
         unpack = self._unpack if unpack is None else unpack
         return InFiles(self._files, self.key, axis or self._axis, self._how, unpack)
 
-    def _sources(self, title: str, place: int, names: list[str], held: bool) -> list[Source]:
-        found = self._files[place][0].sources(title, names, self._axis, held)
+    def _calls(self, places: Sequence[int]) -> Iterator[tuple[Container, list[str]]]:
+        """Yield the inputs at these places in runs that are opened together."""
+        for number, own in groupby((self._inputs[place] for place in places), itemgetter(0)):
+            file, names = self._files[number][0], [name for _, name in own]
+            yield from ((file, [name]) for name in names) if file.concurrent else [(file, names)]
+
+    def _sources(self, title: str, file: Container, names: list[str], held: bool) -> list[Source]:
+        found = file.sources(title, names, self._axis, held)
         return [narrow.as_one_row(each) if self._axis is None else each for each in found]  # type: ignore[misc]
 
     def _labelled(self) -> Meaning:
@@ -155,7 +161,8 @@ class InFiles(Stored):
                 found[place] = replace(outline, meaning=meaning)
             return found
 
-        found = _results([partial(outlines, *each) for each in self._files], self._remote)
+        calls = self._calls(range(len(self._inputs)))
+        found = _results([partial(outlines, *each) for each in calls], self._remote)
         every = [outline for own in found for outline in own]
         titles = [
             repr(self._files[place][0].path) + f" ({name!r})" * bool(name)

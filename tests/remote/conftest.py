@@ -1,4 +1,5 @@
 import os
+import weakref
 
 import pytest
 
@@ -10,7 +11,7 @@ def impatient(monkeypatch):
     """Shorten the pauses between tries, and the wait for a silent server."""
     monkeypatch.setattr(transport, "FIRST_PAUSE", 0.0005)
     monkeypatch.setattr(transport, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(transport, "_CLIENTS", {})
+    monkeypatch.setattr(transport, "_CLIENTS", weakref.WeakValueDictionary())
 
 
 @pytest.fixture

@@ -32,8 +32,8 @@ class Server(ThreadingHTTPServer):
         self.folder, self.delay, self.rate = Path(folder), delay, rate
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.log, self.fault = [], lambda request: None
-        #: Whether it lists folders, and whether it says which version of a file it sends.
-        self.lists = self.tags = True
+        #: Whether it lists folders, and how it says which version of a file it sends.
+        self.lists, self.tags = True, ["ETag", "Last-Modified"]
         #: Text that a request's query or headers must have.
         self.password = ""
         self.ended, self.connections = threading.Event(), set()
@@ -113,9 +113,9 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"Content-Length": stop - start, "Accept-Ranges": "bytes"}
         if asked:
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{stat.st_size}"
-        if server.tags:
-            headers["ETag"] = f'"{stat.st_ino}-{stat.st_mtime_ns}"'
-            headers["Last-Modified"] = formatdate(stat.st_mtime, usegmt=True)
+        tags = {"ETag": f'"{stat.st_ino}-{stat.st_mtime_ns}"'}
+        tags["Last-Modified"] = formatdate(stat.st_mtime, usegmt=True)
+        headers |= {name: tags[name] for name in server.tags}
         self._head(206 if asked else 200, headers)
         if fault in ("cut", "stall"):
             stop, self.close_connection = (start + stop) // 2, True

@@ -12,7 +12,9 @@ import threading
 import time
 import traceback
 from collections import Counter
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -67,7 +69,7 @@ def test_a_fault_that_lasts_is_an_error_and_the_epoch_then_goes_on(kind, fault, 
 def test_a_server_that_ignores_ranges_says_to_download(kind, server):
     key = WRITERS[kind](server.folder / "data", table(3000))
     server.fault = lambda request: "whole"
-    with pytest.raises(OSError, match="ignores ranges, so it has to be downloaded"):
+    with pytest.raises(OSError, match=r"ignores ranges\. Download it first"):
         open_array(f"{server.url}/data", key).read()
 
 
@@ -77,7 +79,7 @@ def test_whole_chunk_files_need_no_ranges(server):
 
 
 def test_a_server_that_gives_no_version_is_refused(server):
-    server.tags = False
+    server.tags = []
     with pytest.raises(OSError, match=r"neither an ETag nor a time.*Download"):
         served(server, "npy", table())
 
@@ -113,6 +115,49 @@ def test_the_pauses_between_tries_double(server, monkeypatch):
     with pytest.raises(OSError, match="answered 503"):
         open_array(f"{server.url}/x.npy")
     assert pauses == pytest.approx([transport.FIRST_PAUSE * 2**n for n in range(8)], rel=0.2)
+
+
+def test_requests_that_are_queued_in_an_outage_fail_with_the_first(server):
+    WRITERS["zarr2"](server.folder / "data", table(64 * 400, 2))
+    it = NDArrayIter(open_array(f"{server.url}/data"), None, 2000, True)
+    server.sent()
+    server.fault = lambda request: 503
+    with pytest.raises(OSError, match="503"):
+        it.next()
+    assert len(server.log) < 200 * transport.TRIES
+
+
+@pytest.mark.parametrize("kind", ["zarr2", "sharded", "anndata-zarr"])
+def test_a_store_opens_on_a_server_that_refuses_what_it_lacks(kind, server):
+    server.fault = lambda request: None if (server.folder / request.path).is_file() else 403
+    key = WRITERS[kind](server.folder / "data", table())
+    same(open_array(f"{server.url}/data", key).read(), table())
+
+
+@pytest.mark.parametrize("kind", ["gzip", "zarr2"])
+def test_what_the_user_has_opened_is_not_swapped_for_a_newer_object(kind, server):
+    fsspec, zarr = map(pytest.importorskip, ["fsspec", "zarr"])
+    WRITERS[kind](path := server.folder / "data", table())
+    if kind == "gzip":
+        opened = h5py.File(fsspec.open(server.url_of(path)).open())["x"]
+    else:
+        opened = zarr.open(server.url_of(path), mode="r")
+        shutil.rmtree(path)
+    WRITERS[kind](path, table(7))
+    with pytest.raises(OSError, match="changed, replaced or removed"):
+        NDArrayIter(opened)
+
+
+def test_connections_end_with_the_last_view_that_needs_them(server):
+    np.save(server.folder / "x.npy", table())
+    for token in range(5):
+        open_array(
+            f"{server.url}/x.npy", storage_options={"headers": {"X-Token": str(token)}}
+        ).read()
+    gc.collect()
+    while server.connections:  # The test's timeout ends this.
+        time.sleep(0.01)
+    assert not transport._CLIENTS
 
 
 def test_a_listing_that_fails_loses_no_file(server):
@@ -229,6 +274,9 @@ def test_no_secret_gets_out(kind, way, server, tmp_path_factory, capsys, recwarn
         (lambda host: f"http://{host}/x", {"password": SECRET}),
         (lambda host: f"http://{host}/x", {"headers": SECRET}),
         (lambda host: f"http://{host}/x", SECRET),
+        (lambda host: f"zip://x.npy::http://{host}/x.zip?key={SECRET}", None),
+        (lambda host: Path(f"http://me:{SECRET}@{host}/x?key={SECRET}"), None),
+        (lambda host: f"http://{host}?to=a@b&key={SECRET}", None),
         (lambda host: "local.h5", {"secret": SECRET}),
         (lambda host: {f"http://{host}/x?key={SECRET}"}, None),
         (lambda host: [f"http://{host}/x?key={SECRET}", 3], None),

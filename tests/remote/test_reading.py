@@ -3,7 +3,9 @@
 import gc
 import itertools
 import pickle
+import shutil
 import threading
+from collections import Counter
 
 import h5py
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter, concat, open_array, open_hdf5, view
 from ndbatch.sources.hdf5.handle import H5PY_LOCK
 from ndbatch.storage.remote import Location
+from ndbatch.storage.transport import Client
 from tests.remote.files import DENSE, MAIN, WRITERS, stored_bytes, table
 from tests.support import padded, python, same, through_json, traced_peak, write_vlen
 
@@ -89,24 +92,72 @@ def test_a_part_of_a_chunk_shuffle_fetches_its_share(kind, server):
     assert server.sent() < 0.4 * size
 
 
+@pytest.fixture
+def waits(monkeypatch):
+    """Has an entry for each time that a thread has sent requests, and then waited for one."""
+    found, sent, get, result = [], set(), Client.get, Location.result
+
+    def noted(client, *arguments):
+        sent.add(threading.get_ident())
+        return get(client, *arguments)
+
+    def counted(location, request):
+        if (thread := threading.get_ident()) in sent:
+            sent.remove(thread)
+            found.append(thread)
+        return result(location, request)
+
+    monkeypatch.setattr(Client, "get", noted)
+    monkeypatch.setattr(Location, "result", counted)
+    return found
+
+
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
-def test_a_long_index_of_chunks_takes_few_waits(libver, server, monkeypatch):
+def test_a_long_index_of_chunks_takes_few_waits(libver, server, waits):
     x = table(10_000, 256)
     with h5py.File(server.folder / "x.h5", "w", libver=libver) as file:
         file.create_dataset("x", data=x, chunks=(1, 256), maxshape=(None, 256))
-    waits, result = set(), Location.result
-
-    def counted(location, request):  # Requests that are waited for together were sent together.
-        waits.add(sent[0])
-        return result(location, request)
-
-    sent, get = [0], (client := Location.of(server.url, {}).client).get
-    monkeypatch.setattr(client, "get", lambda *a: (sent.insert(0, len(sent)), get(*a))[1])
-    monkeypatch.setattr(Location, "result", counted)
-    it = NDArrayIter(open_array(f"{server.url}/x.h5"), None, 10)
+    it = NDArrayIter(open_array(f"{server.url}/x.h5", "x"), None, 10)
     assert len(waits) <= (8 if libver == "earliest" else 60)
     assert server.sent() < 0.15 * x.nbytes
     check([it.next()], x)
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "npz", "zarr"])
+def test_many_arrays_of_one_file_take_few_waits(kind, server, waits):
+    arrays, path = {f"demo{n}/x": table(300, seed=n) for n in range(64)}, server.folder / "data"
+    if kind == "npz":
+        with open(path, "wb") as file:
+            np.savez_compressed(file, **arrays)
+    elif kind == "hdf5":
+        with h5py.File(path, "w") as file:
+            file.update(arrays)
+    else:
+        pytest.importorskip("zarr").open_group(str(path), mode="w")["demo0/x"] = table(300)
+        for number in range(1, 64):
+            shutil.copytree(path / "demo0", path / f"demo{number}")
+    server.delay = 0.005  # Or the first threads might do all the work.
+    if kind != "zarr":  # Each of its folders has to be listed.
+        with pytest.raises(ValueError, match="holds 64 arrays"):
+            open_array(server.url_of(path))
+    assert open_array(server.url_of(path), "*/x").shape == (64 * 300, 24)
+    assert max(Counter(waits).values()) < 30
+
+
+def test_scattered_rows_and_a_crop_of_wide_ones_fetch_little_else(server):
+    remote = served(server, "npy", x := table(60, 2**16))
+    check(NDArrayIter(remote[::10], None, 4, True), x[::10])
+    assert server.sent() < 0.12 * x.nbytes
+    check(NDArrayIter(remote[:, : 2**13], None, 4, True), x[:, : 2**13])
+    assert server.sent() < 0.15 * x.nbytes
+
+
+def test_a_query_that_may_choose_the_file_needs_a_key_for_its_cache(server, tmp_path):
+    np.save(server.folder / "x.npy", [1])
+    server.tags = ["Last-Modified"]
+    open_array(f"{server.url}/x.npy").cache(tmp_path / "cache")
+    with pytest.raises(ValueError, match="Pass key="):
+        open_array(f"{server.url}/x.npy?id=1").cache(tmp_path / "cache")
 
 
 @pytest.mark.parametrize("kind", DENSE)
@@ -275,9 +326,17 @@ def test_a_glob_follows_the_servers_listing(server):
     for number, name in enumerate(["a/2 #.npy", "a/10 é.npy", "b/c/1%41.npy", "b/.hidden.npy"]):
         (server.folder / name).parent.mkdir(exist_ok=True, parents=True)
         np.save(server.folder / name, [number])
-    for pattern, expected in {"a/*.npy": [0, 1], "*/*.npy": [0, 1], "**/*.npy": [0, 1, 2]}.items():
+    for pattern, expected in {
+        "a/*.npy": [0, 1],
+        "*/*.npy": [0, 1],
+        "**/*.npy": [0, 1, 2],
+        "b/**": [2],
+    }.items():
         same(open_array(f"{server.url}/{pattern}").read(), expected)
         same(open_array(server.folder / pattern).read(), expected)
+    for number, name in enumerate(["x y", "xé", "x1", "x-", "x30"]):
+        np.save(server.folder / name, [number])
+    same(open_array(f"{server.url}/x*").read(), open_array(server.folder / "x*").read())
     server.lists = False
     with pytest.raises(FileNotFoundError, match=r"no file in 'http.*a/\*.npy'"):
         open_array(f"{server.url}/a/*.npy")

@@ -115,6 +115,12 @@ def test_the_manuals_program_and_inspect_find_the_usual_credentials(bucket, mini
     assert printed.startswith(output) and "(1000, 64) float32, chunks (100, 64), gzip" in printed
 
 
+def test_a_name_that_exists_is_no_glob(bucket):
+    for number, name in enumerate(["scan1.npy", "scan[1].npy"]):
+        bucket.put(name, "npy", np.array([number]))
+    same(bucket.open("scan[1].npy").read(), [1])
+
+
 def test_a_signed_url_is_read_and_its_signature_is_not_shown(bucket):
     bucket.put("x.h5", "gzip", table())
     remote = open_array(bucket.files.url(f"{bucket.url}/x.h5"), "x")
@@ -159,5 +165,5 @@ def test_s3s_client_meets_faults_as_https_does(fault, server):
     same(remote.read(), x)
     if fault != "stall":
         server.fault = lambda request: fault
-        with pytest.raises(OSError, match="tried 9 times"):
+        with pytest.raises(OSError, match=r"tried 9 times|ignores ranges"):
             remote.read()

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import struct
 import zipfile
 
@@ -120,6 +121,25 @@ def test_without_a_key_the_only_array_is_opened_or_all_are_listed(tmp_path):
     for path in write({}):
         with pytest.raises(ValueError, match="holds no array"):
             open_array(path)
+
+
+@pytest.mark.parametrize("fault", ["cut", "codec"])
+def test_a_zarr_array_that_cannot_be_opened_is_not_left_out(fault, tmp_path, server, capsys):
+    group = pytest.importorskip("zarr").open_group(str(tmp_path / "s"), mode="w")
+    for name in "abc":
+        group[f"{name}/x"] = np.arange(3)
+    (path,) = [*tmp_path.glob("s/b/x/zarr.json"), *tmp_path.glob("s/b/x/.zarray")]
+    text = path.read_text()
+    path.write_text(text[:40] if fault == "cut" else re.sub('"(zstd|blosc)"', '"nosuch"', text))
+    for place in (tmp_path / "s", f"{server.url}/s"):
+        for key in ("*/x", "b/*", "b/x"):
+            with pytest.raises(
+                OSError, match="'b/x' of.*metadata" + ".*nosuch" * (fault == "codec")
+            ):
+                open_array(place, key)
+        assert len(open_array(place, "[ac]/x")) == 6
+        assert main(["inspect", str(place)]) == 0
+        assert capsys.readouterr().out.count("exact shuffle") == 2
 
 
 def test_another_formats_error_names_the_way_in(tmp_path):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import h5py
 import numpy as np
@@ -19,33 +19,37 @@ from ndbatch.sources.hdf5.meanings import meaning_of
 from ndbatch.sources.hdf5.open import CATEGORICAL_ROUTE, checked_matrix, open_unindexed
 from ndbatch.sources.hdf5.remote import is_opening
 from ndbatch.sources.matrix import matrix_route
-from ndbatch.sources.named import Entry, natural
+from ndbatch.sources.named import Entry
 from ndbatch.sources.protocol import Hints, RowGroups, Source
 from ndbatch.storage.layout import Piece
 from ndbatch.text import as_text
 
 
-def contents(item: Any, key: str) -> list[Entry]:
-    """Return every input at or under `item`, whose key that is."""
-    entries, seen = [], set[Any]()
-    waiting = [(tuple(filter(None, key.split("/"))), item)]
-    while waiting:
-        names, item = waiting.pop()
-        if item is None or isinstance(item, h5py.Dataset):
-            entries.append(_entry(names, netcdf.variable(item) or item))
-        elif isinstance(item, h5py.Group) and item not in seen:  # Links can make a cycle.
-            seen.add(item)
-            members = sorted(item, key=lambda name: natural(as_text(name)))
-            members = [name for name in members if not as_text(name).startswith(netcdf.RENAMED)]
-            if _is_input(item):
-                entries.append(_entry(names, item))
-                members = [name for name in members if name not in encodings.MEMBERS]
-            for name in members[::-1]:
-                linked = isinstance(encodings.link(item, name), h5py.ExternalLink)
-                member = None if linked and is_opening() else encodings.member(item, name)
-                if member is not None or linked:
-                    waiting.append(((*names, as_text(name)), member))
-    return entries
+class Visit(NamedTuple):
+    """What is at one place in a file: an input, if it is one, and a group's other members."""
+
+    entry: Entry | None
+    #: It is equal for two links to one group.
+    group: Any = None
+    members: Sequence[str | bytes] = ()
+
+
+def visited(item: Any, names: Sequence[str | bytes]) -> Visit:
+    """Return what some `names` lead to. `item` is where they start."""
+    for name in names:
+        if isinstance(encodings.link(item, name), h5py.ExternalLink):
+            item = None if is_opening() else encodings.member(item, name)
+        elif (item := encodings.member(item, name)) is None:
+            return Visit(None)
+    if item is None or isinstance(item, h5py.Dataset):
+        return Visit(_entry(netcdf.variable(item) or item))
+    if not isinstance(item, h5py.Group):
+        return Visit(None)
+    members = [name for name in item if not as_text(name).startswith(netcdf.RENAMED)]
+    group = item.file.filename, h5py.h5o.get_info(item.id).addr
+    if _is_input(item):
+        return Visit(_entry(item), group, [n for n in members if n not in encodings.MEMBERS])
+    return Visit(None, group, members)
 
 
 def storage_of(item: Any) -> Iterator[str]:
@@ -69,7 +73,7 @@ def _datasets(item: Any) -> list[tuple[str, Any]]:
     return [(name, each) for name, each in members if isinstance(each, h5py.Dataset)]
 
 
-def _entry(names: tuple[Any, ...], item: Any) -> Entry:
+def _entry(item: Any) -> Entry:
     datasets = dict([] if item is None else _datasets(item))
     likeness = [
         (
@@ -93,7 +97,7 @@ def _entry(names: tuple[Any, ...], item: Any) -> Entry:
             width = checked_matrix("", item)[1]
         except (OSError, TypeError, ValueError):
             alone = True
-    return Entry(names, object() if alone else (*likeness, width), rows)
+    return Entry((), object() if alone else (*likeness, width), rows)
 
 
 def _type(dataset: Any) -> str:

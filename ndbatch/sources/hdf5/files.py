@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,7 @@ import h5py
 from ndbatch.arrays import Array
 from ndbatch.machine import lost_names
 from ndbatch.sources.hdf5 import encodings, remote
-from ndbatch.sources.hdf5.contents import contents, stand_in, storage_of
+from ndbatch.sources.hdf5.contents import stand_in, storage_of, visited
 from ndbatch.sources.hdf5.handle import H5PY_LOCK, SIGNATURE, Handle, file_object, reopening
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.hdf5.meanings import files_of, outline_of
@@ -28,7 +29,7 @@ from ndbatch.sources.named import REFUSALS, Container, Entry, Inspected, SeenFil
 from ndbatch.sources.outline import Outline, Stamps, layout_for
 from ndbatch.sources.protocol import Source
 from ndbatch.storage.bytes import absolute
-from ndbatch.text import printable
+from ndbatch.text import as_text, printable
 
 # --------------------------------------------------------------------------------------------------
 # The datasets that `open_array` names: finding them, and opening them for an iterator.
@@ -53,7 +54,18 @@ class Hdf5File(Container):
         return [key] if glob.escape(key) == key else self._each([key], _keys)[0]
 
     def entries(self, key: str) -> list[Entry]:
-        return self._each([key], lambda file, key: contents(find(file, key), key))[0]
+        # A level at a time, so that a remote file's groups are fetched together.
+        found, seen, level = [], set[Any](), [tuple[Any, ...]()]
+        while level:
+            visits = self._each(level, lambda file, names: visited(find(file, key), names))
+            above, level = level, []
+            for names, (entry, group, members) in zip(above, visits, strict=True):
+                if group not in seen:  # Links can make a cycle.
+                    seen |= {group} - {None}
+                    steps = (*filter(None, key.split("/")), *map(as_text, names))
+                    found += [replace(entry, steps=steps)] if entry else []
+                    level += [(*names, name) for name in members]
+        return sorted(found, key=lambda entry: list(map(natural, entry.steps)))
 
     def outlines(self, names: Sequence[str], axis: int | None, labels: bool) -> list[Outline]:
         return self._each(names, lambda f, name: outline_of("The key", find(f, name), axis, labels))
@@ -102,7 +114,7 @@ class Hdf5File(Container):
             return self._each(names, inspected)
         return list(map(partial(inspected, self._opened(self.path)), names))
 
-    def _each(self, names: Sequence[str], function: Callable[[Any, str], T]) -> list[T]:
+    def _each(self, names: Sequence[Any], function: Callable[[Any, Any], T]) -> list[T]:
         if self._pages is not None:
             return self._pages.opening(names, function, self._opened)
         self._file.check()
