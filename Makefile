@@ -21,7 +21,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow minio bench scaling larger remote cold warm trainers beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow minio bench scaling larger remote patches cold warm trainers beside soak notebooks clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -64,6 +64,9 @@ larger: $(NEWEST)/bench
 
 remote: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.remote
+
+patches: $(NEWEST)/bench
+	$(NEWEST)/bin/python -m benchmarks.patches
 
 cold: $(NEWEST)/bench
 	$(NEWEST)/bin/python -m benchmarks.cold

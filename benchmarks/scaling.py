@@ -104,10 +104,11 @@ def variable(folder: Path) -> Iterator[Row]:
     yield Row("a chunked xarray variable four times the buffer", "reads of its store", reads, 1)
 
 
-def main() -> int:
+def printed(work: Iterable[Callable[[Path], Iterator[Row]]]) -> int:
+    """Print the table of these, and return 1 if an aim is missed."""
     print("| work | measure | median (range) | aim |\n|---|---|--:|--:|")
     missed = False
-    for rows in (tables, cells, variable):
+    for rows in work:
         with tempfile.TemporaryDirectory() as folder:
             for work, measure, ratios, aim, at_most in rows(Path(folder)):
                 median = statistics.median(ratios)
@@ -120,4 +121,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(printed([tables, cells, variable]))

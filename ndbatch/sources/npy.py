@@ -300,6 +300,11 @@ class _Streamed(Source):
                 start += count * size
         self._idle = [*self._idle[-3:], stream]
 
+    def request(self, starts: Rows, stops: Rows) -> int:
+        if (member := self._stored.compressed) is None or self._idle:  # Its start has been read.
+            return 0
+        return self._file.will_need([member.header_offset], [_buffer_bytes(self._file, member)])
+
     def _stream_before(self, offset: int) -> IO[bytes]:
         for stream in sorted(self._idle, key=lambda each: -each.tell()):
             with suppress(ValueError):  # Another thread has taken it.
@@ -322,8 +327,12 @@ def _stream(file: SeenFile, stored: _Stored) -> IO[bytes]:
     """Return the file or the member in which `stored.offset` counts."""
     if stored.compressed is None:
         return io.BufferedReader(_Raw(file))
-    size = min(stored.compressed.compress_size + 2**10, JOB_BYTES * (1 + 3 * file.remote))
-    return _member(file, stored.compressed, size)[0]
+    return _member(file, stored.compressed, _buffer_bytes(file, stored.compressed))[0]
+
+
+def _buffer_bytes(file: SeenFile, member: zipfile.ZipInfo) -> int:
+    room = min(file.size - member.header_offset, JOB_BYTES * (1 + 3 * file.remote))
+    return min(member.compress_size + 2**10, room)
 
 
 def _member(file: SeenFile, member: zipfile.ZipInfo, buffer_bytes: int) -> tuple[IO[bytes], int]:

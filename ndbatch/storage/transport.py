@@ -15,7 +15,7 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import Context
 from email.utils import parsedate_to_datetime
@@ -31,7 +31,7 @@ T = TypeVar("T")
 TRIES, FIRST_PAUSE = 9, 0.05
 #: A connection that is silent for this long has failed.
 STALL_SECONDS = 10.0
-_IN_FLIGHT = 64
+_IN_FLIGHT, _CLOSING_SECONDS = 64, 1.0
 # What other file systems call the part of a file's `info` that changes with its bytes.
 _TAGS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "modify", "created")
 # Both are by process, since a fork has none of its parent's threads.
@@ -79,7 +79,7 @@ class Client:
         self._loop, self._slots = _loop(), asyncio.Semaphore(_IN_FLIGHT)
         # The requests that have been answered, and the fault of the last that was given up.
         self._answered, self._given_up = 0, Unreachable()
-        weakref.finalize(self, _close, self._files, self._loop, os.getpid()).atexit = False
+        weakref.finalize(self, _close, self._files, self._loop, os.getpid())
 
     def get(self, path: str, start: int, stop: int | None) -> Future[Answer | OSError]:
         """Start to fetch a range, or as much of it as the file has."""
@@ -151,8 +151,10 @@ def _close(files: Any, loop: asyncio.AbstractEventLoop, pid: int) -> None:
 
     if pid != os.getpid():
         _INHERITED.append(files)
-    else:
-        Context().run(asyncio.run_coroutine_threadsafe, close(), loop)
+        return
+    closing = Context().run(asyncio.run_coroutine_threadsafe, close(), loop)
+    if not threading.main_thread().is_alive():  # At exit, aiohttp complains of what is still open.
+        wait([closing], _CLOSING_SECONDS)
 
 
 class _Http(Client):

@@ -220,6 +220,21 @@ def test_a_program_ends_quietly_while_its_requests_stall(kind, server):
     assert python(code, f"{server.url}/data") == "1.0\n"
 
 
+@pytest.mark.usefixtures("no_aws")
+def test_a_program_ends_quietly_with_its_connections_open(server):
+    (server.folder / "bucket").mkdir()
+    np.save(server.folder / "bucket/x.npy", [1])
+    code = """
+        import os, sys, ndbatch
+        os.dup2(1, 2)
+        options = {"endpoint_url": sys.argv[1], "key": "dummy", "secret": "dummy"}
+        s3 = ndbatch.open_array("s3://bucket/x.npy", storage_options=options)
+        http = ndbatch.open_array(f"{sys.argv[1]}/bucket/x.npy")
+        print(s3[0], http[0])
+    """
+    assert python(code, server.url) == "1 1\n"
+
+
 # Secrets.
 
 SECRET = "Sesame0pen"

@@ -1,0 +1,183 @@
+"""Patches of volumes, tiles of stacked variables, and epochs of groups, beside their peers.
+
+Linux only. `python -m benchmarks.patches NAME ...` runs only some of the functions in `WORK`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from benchmarks import data, limits
+from benchmarks.scaling import Row, printed, wall
+from ndbatch import NDArrayIter, concat, open_array
+
+_ROUNDS, _SIDE, _BATCH, _EPOCH = 5, 64, 4, 1000
+_SHAPES = [(192, 256, 224), (256, 200, 256), (160, 288, 240), (224, 224, 224)] * 2
+
+
+class _Scans:
+    """A torch dataset of random patches. Each worker keeps its files open, with a chunk cache."""
+
+    def __init__(self, paths: tuple[str, ...], count: int, cache_bytes: int) -> None:
+        self._paths, self._count, self._cache_bytes = paths, count, cache_bytes
+        self._open: list[Any] = []
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        if not self._open:
+            self._rng, cache = np.random.default_rng(), {"rdcc_nbytes": self._cache_bytes}
+            files = [h5py.File(path, rdcc_nslots=10_007, **cache) for path in self._paths]
+            self._open = [(file["raw"], file["label"]) for file in files]
+        raw, label = self._open[index % len(self._open)]
+        corner = self._rng.integers(np.subtract(raw.shape, _SIDE - 1)).tolist()
+        box = tuple(slice(low, low + _SIDE) for low in corner)
+        return raw[box], label[box]
+
+
+def _sliced(volumes: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[Any]:
+    """Each patch is copied once, straight into its batch."""
+    rng = np.random.default_rng()
+    scans = rng.integers(len(volumes), size=_EPOCH)
+    corners = rng.integers(np.array([raw.shape for raw, _ in volumes])[scans] - _SIDE + 1)
+    drawn = zip(scans.tolist(), corners.tolist(), strict=True)
+    for _ in range(_EPOCH // _BATCH):
+        batch = [np.empty((_BATCH, *[_SIDE] * 3), each.dtype) for each in volumes[0]]
+        for place, (scan, (z, y, x)) in enumerate(itertools.islice(drawn, _BATCH)):
+            for out, volume in zip(batch, volumes[scan], strict=True):
+                out[place] = volume[z : z + _SIDE, y : y + _SIDE, x : x + _SIDE]
+        yield batch
+
+
+def volumes(folder: Path) -> Iterator[Row]:
+    import torch
+
+    rng, loaded = np.random.default_rng(0), []
+    for number, shape in enumerate(_SHAPES):
+        label = np.kron(rng.integers(4, size=np.divide(shape, 8).astype(int)), np.ones((8, 8, 8)))
+        loaded.append(
+            ((label * 50 + rng.integers(16, size=shape)).astype("f4"), label.astype("u1"))
+        )
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            for key, values in zip(("raw", "label"), loaded[-1], strict=True):
+                file.create_dataset(key, data=values, chunks=(32, 64, 64), compression=1)
+    chunks = sum(2 * int(np.prod(-(-np.array(shape) // (32, 64, 64)))) for shape in _SHAPES)
+    buffer_bytes = sum(each.nbytes for pair in loaded for each in pair) // 4
+    raw, label = (open_array(folder / "*.h5", key, axis=None) for key in ("raw", "label"))
+    patches = [each.patches((_SIDE,) * 3, stride=1) for each in (raw, label)]
+    with limits.peak_growth() as peak:
+        options = {"epoch_size": _EPOCH, "groups": "segments", "buffer_bytes": buffer_bytes}
+        it = NDArrayIter(*patches, _BATCH, True, **options)
+        wall(it.repeat(2))
+    # The workers' caches together have our buffer.
+    scans = _Scans(raw.paths, _EPOCH // 10, buffer_bytes // (2 * 2 * len(_SHAPES)))
+    loader = torch.utils.data.DataLoader(scans, _BATCH, num_workers=2, persistent_workers=True)
+    wall(loader)
+    by_h5py, by_numpy = [], []
+    for _ in range(_ROUNDS):
+        ours = wall(it)
+        by_numpy.append(wall(_sliced(loaded)) / ours)
+        by_h5py.append(10 * wall(loader) / ours)
+    work = "random 64³ patches with labels, from gzip volumes four times the buffer"
+    yield Row(work, "speed, over a torch `Dataset` of h5py on 2 workers", by_h5py, 5, False)
+    yield Row("the same", "speed, over numpy's slices of loaded volumes", by_numpy, 0.6, False)
+    yield Row(
+        "the same", "decodes of each chunk in 7 epochs", [it.stats()["chunks_decoded"] / chunks], 1
+    )
+    yield Row("the same", "peak, over the bound", [peak[0] / (1.25 * buffer_bytes + 32e6)], 1)
+
+
+def weather(folder: Path) -> Iterator[Row]:
+    import xarray
+    import xbatcher
+
+    rng, shape, names = np.random.default_rng(0), (32, 721, 1440), ("u", "v", "t")
+    fields = {n: (("time", "lat", "lon"), rng.random(shape, np.float32).round(2)) for n in names}
+    encoding = {name: {"chunks": (1, *shape[1:])} for name in names}
+    xarray.Dataset(fields).to_zarr(path := folder / "era.zarr", encoding=encoding)
+    buffer_bytes = 3 * 4 * int(np.prod(shape)) // 4
+
+    def ours() -> NDArrayIter:
+        u, v, t = (open_array(path, name) for name in names)
+        state = u.map(lambda *each: (np.stack(each, 1) - 0.5) * 3, v, t)
+        return NDArrayIter(
+            state.windows(3).patches((64, 64)), None, 32, True, buffer_bytes=buffer_bytes
+        )
+
+    def theirs(dataset: Any, count: int) -> Iterator[Any]:
+        sides = {"time": 3, "lat": 64, "lon": 64}
+        samples = xbatcher.BatchGenerator(dataset, sides, {"time": 2}, preload_batch=False)
+        for own in rng.permutation(len(samples))[:count].reshape(-1, 32).tolist():
+            each = (samples[n] for n in own)
+            yield (
+                np.array([[s[name].values for name in names] for s in each]).swapaxes(1, 2) - 0.5
+            ) * 3
+
+    with limits.peak_growth() as peak, ours() as it:
+        wall(it.repeat(2))
+        decodes, rows = it.stats()["chunks_decoded"] / (3 * shape[0]), it.num_data
+    # Without dask, each sample costs less.
+    lazy = xarray.open_zarr(path, chunks=None, cache=False)
+    whole, firsts, laters, in_memory = xarray.open_zarr(path).load(), [], [], []
+    for _ in range(_ROUNDS):
+        with ours() as it:
+            first, later = wall(it) / rows, wall(it) / rows
+        firsts.append((peer := wall(theirs(lazy, 64)) / 64) / first)
+        laters.append(peer / later)
+        in_memory.append(wall(theirs(whole, 2048)) / 2048 / later)
+    work, measure = "windows and 64² tiles of three zarr variables", "speed, over xbatcher's"
+    yield Row(f"{work}: first epoch", measure, firsts, 10, False)
+    yield Row("later epochs", measure, laters, 10, False)
+    yield Row("later epochs", f"{measure} with all of the data in memory", in_memory, 1, False)
+    yield Row("the same", "decodes of each chunk in 2 epochs", [decodes], 1)
+    yield Row("the same", "peak, over the bound", [peak[0] / (1.25 * buffer_bytes + 32e6)], 1)
+
+
+def classes(_: Path) -> Iterator[Row]:
+    x, rng = data.table(), np.random.default_rng(0)
+    for count in (10, 1000):
+        y = (count * rng.random(len(x)) ** 2).astype(np.int64)
+        plain, balanced = (NDArrayIter(x, y, 256, True, groups=each) for each in (None, y))
+        ratios = [wall(plain) / wall(balanced) for _ in range(3 * _ROUNDS)]
+        work = f"`groups` of {count:,} uneven classes, over a table in memory"
+        yield Row(work, "speed, over a plain shuffle's", ratios, 0.6, False)
+
+
+def corpus(folder: Path) -> Iterator[Row]:
+    for name, number in itertools.product(("web", "code"), range(100)):  # The files are holes.
+        np.lib.format.open_memmap(folder / f"{name}{number}.npy", "w+", np.uint16, (10**8,))
+
+    def first_batch(state: Any) -> tuple[float, Any]:
+        start, shards = time.perf_counter(), (open_array(folder / f"{n}*") for n in ("web", "code"))
+        both = concat([each.windows(2049, stride=2048, episodes=each.segments) for each in shards])
+        it = NDArrayIter(both, None, 32, True, groups="pieces", weights=[0.8, 0.2], seed=0)
+        it.load_state_dict(state or it.state_dict())
+        it.next()
+        return time.perf_counter() - start, it.state_dict()
+
+    later = first_batch(None)[1] | {"epoch": 3, "position": 3_200_000, "batches": 100_000}
+    with limits.peak_growth() as peak:
+        first_batch(later)
+    work = "a mixture of two corpora of 10¹⁰ tokens in 100 shards each"
+    yield Row(
+        work, "seconds to open and take a batch", [first_batch(None)[0] for _ in range(_ROUNDS)], 1
+    )
+    yield Row(
+        "the same", "the same after a resume", [first_batch(later)[0] for _ in range(_ROUNDS)], 1
+    )
+    yield Row("the same", "peak, in bytes for each window", [peak[0] / (2e10 / 2048)], 4)
+
+
+WORK = {each.__name__: each for each in (volumes, weather, classes, corpus)}
+
+if __name__ == "__main__":
+    sys.exit(printed([WORK[name] for name in sys.argv[1:] or WORK]))
