@@ -126,7 +126,7 @@ def weather(folder: Path) -> Iterator[Row]:
         wall(it.repeat(2))
         decodes, rows = it.stats()["chunks_decoded"] / (3 * shape[0]), it.num_data
     # Without dask, each sample costs less.
-    lazy = xarray.open_zarr(path, chunks=None, cache=False)
+    lazy = xarray.open_dataset(path, engine="zarr", cache=False)
     whole, firsts, laters, in_memory = xarray.open_zarr(path).load(), [], [], []
     for _ in range(_ROUNDS):
         with ours() as it:
@@ -156,23 +156,23 @@ def corpus(folder: Path) -> Iterator[Row]:
     for name, number in itertools.product(("web", "code"), range(100)):  # The files are holes.
         np.lib.format.open_memmap(folder / f"{name}{number}.npy", "w+", np.uint16, (10**8,))
 
-    def first_batch(state: Any) -> tuple[float, Any]:
+    def first_batch(state: dict[str, int]) -> float:
         start, shards = time.perf_counter(), (open_array(folder / f"{n}*") for n in ("web", "code"))
         both = concat([each.windows(2049, stride=2048, episodes=each.segments) for each in shards])
-        it = NDArrayIter(both, None, 32, True, groups="pieces", weights=[0.8, 0.2], seed=0)
-        it.load_state_dict(state or it.state_dict())
+        it = NDArrayIter(both, None, 32, True, groups="pieces", weights=[0.8, 0.2])
+        it.load_state_dict(it.state_dict() | state)
         it.next()
-        return time.perf_counter() - start, it.state_dict()
+        return time.perf_counter() - start
 
-    later = first_batch(None)[1] | {"epoch": 3, "position": 3_200_000, "batches": 100_000}
+    later = {"epoch": 3, "position": 3_200_000, "batches": 100_000}
     with limits.peak_growth() as peak:
         first_batch(later)
     work = "a mixture of two corpora of 10¹⁰ tokens in 100 shards each"
     yield Row(
-        work, "seconds to open and take a batch", [first_batch(None)[0] for _ in range(_ROUNDS)], 1
+        work, "seconds to open and take a batch", [first_batch({}) for _ in range(_ROUNDS)], 1
     )
     yield Row(
-        "the same", "the same after a resume", [first_batch(later)[0] for _ in range(_ROUNDS)], 1
+        "the same", "the same after a resume", [first_batch(later) for _ in range(_ROUNDS)], 1
     )
     yield Row("the same", "peak, in bytes for each window", [peak[0] / (2e10 / 2048)], 4)
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import ndbatch
-from tests.support import ROOT, python
+from tests.support import ROOT, needs, python
 
 BLOCK = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
 PAGES = [
@@ -36,10 +36,11 @@ def test_the_readme_has_examples():
     assert ROOT / "README.md" in PAGES
 
 
-def example(name):
+def example(name, *arguments):
     return python(
-        "import runpy, sys; runpy.run_module(sys.argv[1], run_name='__main__')",
+        "import runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')",
         name,
+        *arguments,
         PYTHONPATH=os.pathsep.join([str(ROOT / "examples"), str(ROOT)]),
     )
 
@@ -50,6 +51,15 @@ def test_the_demo_trains_on_the_fast_path():
     assert output.count("HDF5 fast path") == 2
     right, seen = map(int, re.search(r"\((\d+) of (\d+) rows\)", output).groups())
     assert seen == 360 and right / seen > 0.9
+
+
+@needs("nilearn")
+@pytest.mark.once
+def test_the_segmentation_learns_and_saves_its_picture(tmp_path):
+    output = example("segment_volume", "--epochs", 1, "--picture", tmp_path / "found.png")
+    scores = list(map(float, re.findall(r"matter: (.*)", output)))
+    assert len(scores) == 2 and max(scores) > 0.6
+    assert (tmp_path / "found.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.once

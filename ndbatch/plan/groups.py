@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -21,8 +21,8 @@ from ndbatch.plan.order import group_key, mixed, shuffled
 # Shares are counted in these parts of a row. So in this many epochs they add up to whole rows.
 _PERIOD = 2**31
 # An epoch is listed, which is faster and changes nothing, if that takes no more memory than this
-# many rows or than the groups' own lists, and if its runs are long enough to repay their calls.
-_LISTED_ROWS, _LISTED_RUN_ROWS = 2**20, 2**12
+# many rows, or than the groups' own lists.
+_LISTED_ROWS = 2**20
 _FACTORS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
 _ROUND_STEPS = np.array([0, 0x632BE5AB, 0xC657CB56, 0x2983B101], np.uint32)
 
@@ -52,7 +52,7 @@ class Groups:
             shuffled(size, seed, epoch),
             0 if self.members is None else len(self.members),
         )
-        if len(draws) * _LISTED_RUN_ROWS <= size <= max(_LISTED_ROWS, 2 * listed):
+        if size <= max(_LISTED_ROWS, 2 * listed):
             places = draws.listed()
             return lambda positions: places.take(slots(positions)).astype(np.int64, copy=False)
         return lambda positions: draws(slots(positions))
@@ -106,56 +106,66 @@ class _Draws:
         self._repeats = bool((whole > 1).any())
         keys = mixed(group.astype(np.uint64), key)
         keys = mixed(np.where(kind == 0, passes[group], last[group]), keys)
-        self._keys = (keys >> np.uint64(32)).astype(np.uint32)
         self._turns = (mixed(keys, key) % self._sizes.astype(np.uint64)).astype(np.int64)
         # A group's rows lie on a grid whose width is a power of two. Its last line may be short.
-        self._width_bits = (_bit_lengths(self._sizes - 1) + 1) // 2
-        self._heights = (-(-self._sizes >> self._width_bits)).astype(np.uint32)
-        self._height_bits = _bit_lengths(self._heights)
-
-    def __len__(self) -> int:
-        return len(self._sizes)
+        bits = (_bit_lengths(self._sizes - 1) + 1) // 2
+        heights = (-(-self._sizes >> bits)).astype(np.uint32)
+        self._grids = (
+            (keys >> np.uint64(32)).astype(np.uint32),
+            bits,
+            heights,
+            _bit_lengths(heights),
+        )
 
     def __call__(self, slots: Rows) -> Rows:
-        return self._places(slots, self._edges.searchsorted(slots, "right") - 1)
+        runs = self._edges.searchsorted(slots, "right") - 1
+        return self._places(slots, lambda table: table.take(runs))
 
     def listed(self) -> Array:
         """Return the places in all the slots."""
         dtype = index_dtype(int((self._firsts + self._sizes).max()))
         dtype = dtype if self._members is None else self._members.dtype
         places = allocate((int(self._edges[-1]),), dtype)
-        for run, (low, high) in enumerate(itertools.pairwise(self._edges.tolist())):
-            for each in stretches(high - low):
-                slots = np.arange(low + each.start, low + each.stop, dtype=np.int64)
-                places[low:high][each] = self._places(slots, slice(run, run + 1))
+        for each in stretches(len(places)):
+            first, last = self._edges.searchsorted([each.start, each.stop - 1], "right") - 1
+            counts = np.diff(self._edges[first : last + 2].clip(each.start, each.stop))
+            of_slots = partial(_repeated, slice(first, last + 1), counts)
+            places[each] = self._places(np.arange(each.start, each.stop, dtype=np.int64), of_slots)
         return places
 
-    def _places(self, slots: Rows, runs: Any) -> Rows:
-        """`runs` has the run of each slot, or is a slice for the one run of them all."""
-        sizes, rows = self._sizes[runs], slots + self._shifts[runs]
-        rows = self._permuted(rows % sizes if self._repeats else rows, runs)
+    def _places(self, slots: Rows, of_slots: Callable[[Array], Array]) -> Rows:
+        """`of_slots` gives each slot its run's entry of a table, or one entry for them all."""
+        sizes, rows = of_slots(self._sizes), slots + of_slots(self._shifts)
+        grids = list(map(of_slots, self._grids))
+        rows = _permuted(rows % sizes if self._repeats else rows, *grids)
         outside = np.flatnonzero(rows >= sizes)
         while len(outside):  # To permute those again leads back inside.
-            own = runs if isinstance(runs, slice) else runs[outside]
-            rows[outside] = again = self._permuted(rows[outside], own)
-            outside = outside[again >= self._sizes[own]]
-        rows += self._turns[runs]  # With this, each row is as likely as any other to come first.
+            *own, ends = (each.take(outside, mode="clip") for each in (*grids, sizes))
+            rows[outside] = again = _permuted(rows[outside], *own)
+            outside = outside[again >= ends]
+        rows += of_slots(self._turns)  # With this, each row is as likely as any to come first.
         rows -= sizes * (rows >= sizes)
-        rows += self._firsts[runs]
+        rows += of_slots(self._firsts)
         return rows if self._members is None else self._members.take(rows).astype(np.int64)
 
-    def _permuted(self, cells: Rows, runs: Any) -> Rows:
-        """A Feistel network. It has hashes in place of tables, since groups may be thousands."""
-        bits, height, key = self._width_bits[runs], self._heights[runs], self._keys[runs]
-        across, down = 32 - bits, 32 - (spare := self._height_bits[runs])
-        lines = (cells >> bits).astype(np.uint32)
-        columns = cells.astype(np.uint32) - (lines << bits)
-        for first, second in _ROUND_STEPS.reshape(-1, 2):
-            columns ^= _hashed(lines, key + first) >> across
-            lines += (_hashed(columns, key + second) >> spare) * height >> down
-            np.minimum(lines, lines - height, out=lines)  # The remainder, as the other wraps round.
-        permuted: Rows = (lines.astype(np.int64) << bits) | columns
-        return permuted
+
+def _repeated(runs: slice, counts: Rows, table: Array) -> Array:
+    return table[runs].repeat(counts if len(counts) > 1 else 1)
+
+
+def _permuted(
+    cells: Rows, key: Array, width_bits: Array, height: Array, height_bits: Array
+) -> Rows:
+    """A Feistel network. It has hashes in place of tables, since groups may be thousands."""
+    across, down = 32 - width_bits, 32 - height_bits
+    lines = (cells >> width_bits).astype(np.uint32)
+    columns = cells.astype(np.uint32) - (lines << width_bits)
+    for first, second in _ROUND_STEPS.reshape(-1, 2):
+        columns ^= _hashed(lines, key + first) >> across
+        lines += (_hashed(columns, key + second) >> height_bits) * height >> down
+        np.minimum(lines, lines - height, out=lines)  # The remainder, as the other wraps round.
+    permuted: Rows = (lines.astype(np.int64) << width_bits) | columns
+    return permuted
 
 
 def _hashed(numbers: Array, key: Array) -> Array:

@@ -30,6 +30,8 @@ from ndbatch.workers import Call, ThreadPool
 
 # Blocks are sized for this many rows at a time.
 _SIZED_ROWS = 2**16
+# Among more blocks than this, one more costs little.
+_MANY_BLOCKS = 8
 # Rows may be this much larger than the average, or chance alone would often cost one more span.
 _CHANCE = 1.03
 # However long its rows are, a pile leaves room in a scan for this many of its size.
@@ -189,7 +191,7 @@ class Span:
     def __init__(
         self, shared: Pass, start: int, rows: Rows, piles: dict[Source, Pile], opens: bool
     ) -> None:
-        self._pass, self._start, self._rows = shared, start, rows
+        self._pass, self._start, self._rows, self._opens = shared, start, rows, opens
         self.epoch, self.stop, budget = shared.epoch, start + len(rows), shared.budget
         #: The batches that end in this span.
         self.batches = range(self.epoch.batch_at(start), self.epoch.batch_at(self.stop))
@@ -218,13 +220,14 @@ class Span:
     def blocks(self, length: int) -> Iterator[range]:
         """Divide its batches into runs of at most `length`, and request each one's rows.
 
-        Only the last batch of a run may be short. Where rows must be read first, the first batch
-        goes alone. While a file is cold the runs are shorter.
+        Only the last batch of a run may be short. Where rows must be read first, or may have to be,
+        the first batch goes alone. While a file is cold the runs are shorter.
         """
         first, end, size = self.batches.start, self.batches.stop, self.epoch.plan.batch_size
         last = end - (self.epoch.evened and end == self.epoch.batches and first < end)
         stride = length * max(1, _SIZED_ROWS // (length * size))
-        second = first + (bool(self._calls) and first < last)
+        may_wait = self._opens and self._lookaheads and end - first > _MANY_BLOCKS * length
+        second = first + (bool(self._calls or may_wait) and first < last)
         for low, high in itertools.pairwise(
             sorted({first, *range(second, last, stride), last, end})
         ):

@@ -18,6 +18,9 @@ from ndbatch.sources.memory import CategoricalSource
 from ndbatch.sources.protocol import JOB_BYTES, Crop, Hints, RowGroups, Source
 from ndbatch.stats import count_read
 
+# Less than this is soon copied to the buffer or to scratch, from which a gather takes one call.
+_LARGE_BYTES = 2**30
+
 
 def join(sources: Sequence[Source], noun: str = "files", *, direct: bool = False) -> Source:
     """Return sources that differ only in length and storage as one. `noun` says what they are.
@@ -35,6 +38,17 @@ def join(sources: Sequence[Source], noun: str = "files", *, direct: bool = False
     route = "; ".join(f"{route} (in {n} of {len(filled)} {noun})" for route, n in routes)
     kind = _Gathered if direct and not any(source.groups for source in filled) else _Grouped
     return kind(sources, Hints.over(sources, route))
+
+
+def for_windows(source: Source) -> Source:
+    """Return a large join as one that is gathered from directly, if any of its rows is cheap.
+
+    Windows cannot be dealt into piles, so the buffer would hold a few pages of each of its groups.
+    """
+    parts, large = source.parts(), source.spec.bytes_of(range(source.spec.shape[0])) > _LARGE_BYTES
+    if not (large and source.groups) or any(part.groups or part.hints.foreign for part in parts):
+        return source
+    return _Gathered(parts, Hints.over(parts, source.hints.route))
 
 
 class _Joined(Source):

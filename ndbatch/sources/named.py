@@ -7,6 +7,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -50,8 +51,10 @@ class SeenFile:
 
     def check(self) -> None:
         """Raise if it has changed since."""
-        if not os.path.exists(self.path) or stamp(os.stat(self.path)) != self._stamp:
-            raise changed(repr(self.path))
+        with suppress(OSError):
+            if stamp(os.stat(self.path)) == self._stamp:
+                return
+        raise changed(repr(self.path))
 
     def close(self) -> None:
         """It is opened for each read."""

@@ -348,9 +348,9 @@ class RowMap(ABC):
     def extent(self, rows: range) -> range:
         """Return a run of stored rows that has all those of `rows`."""
 
-    def gather(self, take: Callable[[Rows], Column], rows: Rows) -> Column:
-        """Return what `rows` are made from, end to end, given the way to stored rows."""
-        return take(self.stored(rows))
+    def gatherer(self, take: Callable[[Rows], Column], rows: Rows) -> Callable[[slice], Column]:
+        """Return the way to what a stretch of `rows` is made from, given that to stored rows."""
+        return lambda own: take(self.stored(rows[own]))
 
     def runs(self, rows: Rows) -> tuple[Rows, Rows]:
         """Return the starts and stops of runs that hold those stored rows, with a line a row."""
@@ -447,7 +447,8 @@ class SourceView:
             return lambda own: self._finished(take(numbers[own]), rows[own])
         dense = isinstance(self.source.spec, DenseSpec)
         if not (gatherer and dense and (found := row_map.unbroken(rows))):
-            return lambda own: self._finished(row_map.gather(take, rows[own]), rows[own])
+            gather = row_map.gatherer(take, rows)
+            return lambda own: self._finished(gather(own), rows[own])
         windows, (starts, broken) = gatherer(row_map.length), found
         if not (finish or len(broken)):
             return lambda own: Dense(windows(starts[own]))

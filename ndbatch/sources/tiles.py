@@ -7,7 +7,7 @@ once. Tiles differ in shape, at the edges and from one array to the next, so the
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -104,16 +104,6 @@ def _steps(counts: Rows) -> Rows:
     return steps
 
 
-def copy_overlaps(found: Overlaps, arrays: Sequence[Any], corners: Rows, out: Array) -> None:
-    """Copy each overlap from its own one of `arrays` into `out`, where the boxes have `corners`."""
-    targets = found.in_box + corners[found.boxes]
-    ends = found.in_tile, found.in_tile + found.lengths, targets, targets + found.lengths
-    slices = list(map(slice, *(np.stack(ends[n::2], 1).ravel().tolist() for n in (0, 1))))
-    keys = zip(*[iter(slices)] * out.ndim, strict=True)
-    for array, source, target in zip(arrays, keys, keys, strict=True):
-        out[target] = array[source]
-
-
 class Tiles(Source):
     """The tiles of dense `parts`, for patches of about these `sides`."""
 
@@ -193,7 +183,3 @@ class _Boxes:
         out = np.empty((len(rows), *map(len, crop)), self._part.spec.dtype)
         self._part.read_crop(spelled_out(rows), crop, out)
         return out
-
-
-#: Returns, for each of some overlaps, its tile's values.
-TileReader = Callable[[Overlaps], Sequence[Any]]

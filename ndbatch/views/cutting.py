@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, picked, ranges, run_edges
 from ndbatch.columns import Column, Dense, DenseSpec, RaggedRows
 from ndbatch.sources import Hints, RowMap, Source
-from ndbatch.sources.tiles import (
-    Grid,
-    Overlaps,
-    TileReader,
-    copy_overlaps,
-    request_box,
-    sliceable,
-)
+from ndbatch.sources.tiles import Grid, request_box, sliceable
 from ndbatch.views.row_maps import Patches
+
+# The copies are worked out for at least this many patches at once, since a block may have only one.
+_PLANNED_PATCHES = 128
+
+
+class _Copies(NamedTuple):
+    """What puts some patches together. Each copy has a tile, with its shape and the two slices."""
+
+    tiles: Rows
+    shapes: list[list[int]]
+    sources: list[tuple[slice, ...]]
+    #: In the steps of one patch.
+    targets: list[tuple[slice, ...]]
+    #: The copies before each patch, and before the end.
+    firsts: list[int]
+    #: By patch, for any that leaves its row: the place that was copied to for each of its places.
+    repeats: dict[int, list[Rows]]
 
 
 class Cutter(RowMap):
@@ -35,10 +48,10 @@ class Cutter(RowMap):
         self.length = self.run_count = self._steps * grid.most_tiles(self.sides)
 
     def stored(self, rows: Rows) -> Rows:
-        return self._grid.overlaps(*self.boxes(rows)[1:]).tiles
+        return self._grid.overlaps(*self.boxes(rows)[1:4]).tiles
 
     def runs(self, rows: Rows) -> tuple[Rows, Rows]:
-        places, *boxes = self.boxes(rows)
+        places, *boxes, _ = self.boxes(rows)
         found = self._grid.overlaps(*boxes)
         edges = run_edges(places[found.boxes] // self._steps)
         # A patch that overlaps fewer tiles than the most repeats its last.
@@ -53,41 +66,72 @@ class Cutter(RowMap):
         first, last = grid.overlaps(owners, corners, corners + 1).tiles.tolist()
         return range(first, last + 1)
 
-    def gather(self, take: Callable[[Rows], Column], rows: Rows) -> Column:
-        def tiles(found: Overlaps) -> list[Array]:
-            taken = take(found.tiles)
+    def gatherer(self, take: Callable[[Rows], Column], rows: Rows) -> Callable[[slice], Column]:
+        planned = deque[tuple[range, _Copies]](maxlen=2)  # Another thread may be a little behind.
+
+        def tiles(numbers: Rows, shapes: list[list[int]]) -> list[Array]:
+            taken = take(numbers)
             assert isinstance(taken, RaggedRows)
-            each = zip(
-                taken.starts.tolist(), taken.stops.tolist(), found.shapes.tolist(), strict=True
-            )
+            each = zip(taken.starts.tolist(), taken.stops.tolist(), shapes, strict=True)
             return [taken.values[start:stop].reshape(shape) for start, stop, shape in each]
 
-        return Dense(self.cut(rows, tiles, self._dtype))
+        def gather(own: slice) -> Column:
+            found = (p for p in list(planned) if own.start in p[0] and own.stop - 1 in p[0])
+            if (plan := next(found, None)) is None:
+                some = rows[own.start : max(own.stop, own.start + _PLANNED_PATCHES)]
+                planned.append(
+                    plan := (range(own.start, own.start + len(some)), self._copies(some))
+                )
+            places = range(own.start - plan[0].start, own.stop - plan[0].start)
+            return Dense(self._made(plan[1], places, tiles))
 
-    def boxes(self, rows: Rows) -> tuple[Rows, Rows, Rows, Rows]:
-        """Return the boxes to read: each one's first step among all, its array, and its two ends.
+        return gather
 
-        Of a patch that leaves its row, it is the part that is inside, or else the nearest edge.
+    def cut(self, rows: Rows, arrays: Callable[[int], Any]) -> Array:
+        """Return the steps of these patches, end to end, given what each tile is sliced from."""
+
+        def tiles(numbers: Rows, _: object) -> list[Any]:
+            opened = {tile: arrays(tile) for tile in set(numbers.tolist())}
+            return list(map(opened.get, numbers.tolist()))
+
+        return self._made(self._copies(rows), range(len(rows)), tiles)
+
+    def _made(
+        self, copies: _Copies, patches: range, read: Callable[[Rows, list[list[int]]], list[Any]]
+    ) -> Array:
+        out, firsts = np.empty((len(patches), self._steps, *self.sides), self._dtype), copies.firsts
+        own = slice(firsts[patches.start], firsts[patches.stop])
+        tiles = iter(read(copies.tiles[own], copies.shapes[own]))
+        for number, patch in zip(patches, out, strict=True):
+            for copy in range(firsts[number], firsts[number + 1]):
+                patch[copies.targets[copy]] = next(tiles)[copies.sources[copy]]
+            if number in copies.repeats:
+                patch[...] = picked(patch, copies.repeats[number])
+        return out.reshape(-1, *self.sides)
+
+    def _copies(self, rows: Rows) -> _Copies:
+        places, owners, lows, highs, wanted = self.boxes(rows)
+        found, (numbers, steps) = (
+            self._grid.overlaps(owners, lows, highs),
+            np.divmod(places, self._steps),
+        )
+        found.in_box[:, 0] += steps[found.boxes]
+        sources, targets = (_slices(at, at + found.lengths) for at in (found.in_tile, found.in_box))
+        # Outside its row a patch repeats the edge, since other filler might not pass its steps.
+        repeats, lengths, shifts = {}, (highs - lows)[:, 1:], (wanted - lows)[:, 1:]
+        for box in np.flatnonzero(((lengths != self.sides) | (shifts != 0)).any(1) & (steps == 0)):
+            each = zip(self.sides, shifts[box], lengths[box] - 1, strict=True)
+            repeats[int(numbers[box])] = [(np.arange(n) + by).clip(0, end) for n, by, end in each]
+        firsts = run_edges(numbers[found.boxes]).tolist()
+        return _Copies(found.tiles, found.shapes.tolist(), sources, targets, firsts, repeats)
+
+    def boxes(self, rows: Rows) -> tuple[Rows, Rows, Rows, Rows, Rows]:
+        """Return the boxes to read, each in one array.
+
+        That is each one's first step among all, its array, its two ends, and its patch's corner. Of
+        a patch that leaves its row it is the part that is inside, or else the nearest edge.
         """
-        return self._boxes(self.patches.positions(rows))[:4]
-
-    def cut(self, rows: Rows, read: TileReader, dtype: DType) -> Array:
-        """Return the steps of these patches, end to end. Outside its row, one repeats the edge."""
-        places, owners, lows, highs, wanted = self._boxes(self.patches.positions(rows))
-        found = self._grid.overlaps(owners, lows, highs)
-        out = np.empty((len(rows) * self._steps, *self.sides), dtype)
-        corners = np.zeros_like(lows)
-        corners[:, 0] = places
-        copy_overlaps(found, read(found), corners, out)
-        if self.patches.padded:  # Any other filler might not pass the steps before the padding's.
-            lengths, shifts = highs - lows, wanted[:, 1:] - lows[:, 1:]
-            for box in np.flatnonzero((lengths[:, 1:] != self.sides).any(1) | shifts.any(1)):
-                own, ends = out[places[box] :][: lengths[box, 0]], lengths[box, 1:] - 1
-                each = zip(self.sides, shifts[box], ends, strict=True)
-                own[...] = picked(own, [(np.arange(n) + by).clip(0, end) for n, by, end in each])
-        return out
-
-    def _boxes(self, positions: Rows) -> tuple[Rows, Rows, Rows, Rows, Rows]:
+        positions = self.patches.positions(rows)
         grid, stored = self._grid, self.patches.over.stored(positions[:, 0])
         owners, places, counts = grid.owners(stored), np.arange(len(stored)), 1
         if self._steps > 1:  # Steps that follow one another in an array make one box.
@@ -109,6 +153,11 @@ class Cutter(RowMap):
         return places, owners, lows, highs, wanted
 
 
+def _slices(starts: Rows, stops: Rows) -> list[tuple[slice, ...]]:
+    each = map(slice, starts.ravel().tolist(), stops.ravel().tolist())
+    return list(zip(*[each] * starts.shape[1], strict=True))
+
+
 def sides_of(patches: Patches, row: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     """Return the box that a patch takes of a stored row of this shape."""
     cut = dict(zip(axes, patches.size, strict=True))
@@ -127,15 +176,11 @@ class CutInPlace(Source):
         super().__init__(spec, replace(hints, threads=int(hints.paged)), reads=parts)
 
     def take(self, rows: Rows) -> Dense:
-        def arrays(found: Overlaps) -> list[Array]:
-            parts = found.tiles.tolist()
-            return list(map({n: sliceable(self._parts[n]) for n in set(parts)}.__getitem__, parts))
-
-        values = self._cutter.cut(rows, arrays, self.spec.dtype)
+        values = self._cutter.cut(rows, lambda part: sliceable(self._parts[part]))
         return Dense(values.reshape(len(rows), *self.spec.shape[1:]))
 
     def request(self, starts: Rows, stops: Rows) -> int:
-        _, owners, lows, highs = (
+        _, owners, lows, highs, _ = (
             each.tolist() for each in self._cutter.boxes(ranges(starts, stops))
         )
         each = zip(owners, lows, highs, strict=True)
@@ -152,4 +197,4 @@ def missing_in(
     shapes, bools = [part.spec.shape for part in parts], np.dtype(bool)
     masks = [np.broadcast_to(m is not None and m, s) for m, s in zip(masks, shapes, strict=True)]
     cutter = Cutter(patches, Grid.whole(shapes), axes, bools)
-    return lambda rows: cutter.cut(rows, lambda found: [masks[n] for n in found.tiles], bools)
+    return partial(cutter.cut, arrays=masks.__getitem__)

@@ -32,6 +32,7 @@ from ndbatch.machine import require_memory
 from ndbatch.reading.reader import scan_view
 from ndbatch.reading.store import take_now
 from ndbatch.sources import Hints, RowGroups, Source, SourceView, narrow
+from ndbatch.sources.join import for_windows
 from ndbatch.sources.meaning import Categories
 from ndbatch.sources.memory import ragged_of
 from ndbatch.sources.named import HELD_FILES
@@ -106,6 +107,7 @@ def _opened(titled: Sequence[tuple[str, Recipe]], held_files: int) -> list[Sourc
             views |= zip(places, _patch_views([titled[n] for n in places], union), strict=True)
             continue
         source = first.stored.open(title, union)
+        source = for_windows(source) if first.windows else source
         source = _buffered(source) if len(places) > 1 or first.windows else source
         maps: dict[Hashable, ViewRows] = {}
         for place in places:

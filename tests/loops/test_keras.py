@@ -83,6 +83,12 @@ def test_reading_ahead_is_kept_when_keras_shuffles(stored):
     assert decodes(it) <= 2 * (29 + 5)  # Filler is read again.
 
 
+def test_fit_sees_epochs_of_a_chosen_size_and_balance():
+    dataset = Recording(NDArrayIter(X, Y, 8, True, epoch_size=20, groups=Y))
+    model().fit(dataset, epochs=3, verbose=0)
+    assert len(dataset) == 3 and np.bincount(dataset.labels[8:]).tolist() == [6] * 10
+
+
 def test_predictions_are_in_order_after_a_fit_that_stopped_short():
     dataset, trained = Dataset(NDArrayIter(X, Y, 32)), model()
     trained.fit(dataset, steps_per_epoch=4, verbose=0)
@@ -143,6 +149,8 @@ def test_what_keras_cannot_run_exactly_is_refused():
     [
         {"shuffle": True},
         {"weights": np.ones(203)},
+        {"epoch_size": 50},
+        {"groups": Y[:203], "shuffle": True},
         {"last_batch_handle": "discard"},
         {"last_batch_handle": "keep", "num_parts": 2},
     ],

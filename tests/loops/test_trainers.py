@@ -65,6 +65,18 @@ def test_the_epochs_are_the_plain_iterators(limit):
     )
 
 
+def test_epochs_of_a_chosen_size_and_balance_resume_and_predict_every_row(tmp_path):
+    def make(**options):
+        return in_memory(4, seed=0, epoch_size=10, groups=np.arange(len(X)) < 3, **options)
+
+    unbroken = fitted(make(), **saving(tmp_path))
+    assert unbroken.steps == steps_of(make(backend="torch", last_batch_handle="keep"))
+    assert fitted(make(), tmp_path / "step=4.ckpt").steps == unbroken.steps[4:]
+    unbroken.predict_step = lambda batch, _: batch.index
+    found = Lightning().trainer().predict(unbroken, DataLoader(make()))
+    same(torch.cat(found), np.arange(len(X)))
+
+
 @pytest.mark.parametrize("make", [in_memory, of_samples])
 def test_resuming_from_any_checkpoint_matches_an_unbroken_run(make, tmp_path):
     unbroken = fitted(make(6), **saving(tmp_path))

@@ -92,9 +92,9 @@ def test_groups_are_mixed_throughout_an_epoch():
 
 def test_a_listed_epoch_is_the_same_as_one_that_is_worked_out(monkeypatch):
     options = {"groups": np.random.default_rng(0).integers(0, 3, 90_000), "weights": [9, 1, 3]}
-    listed = epochs(3, 90_000, epoch_size=150_000, **options)
-    monkeypatch.setattr(planned, "_LISTED_RUN_ROWS", 10**9)
-    same(epochs(3, 90_000, epoch_size=150_000, **options), listed)
+    listed = epochs(3, 90_000, epoch_size=190_000, **options)
+    monkeypatch.setattr(planned, "_LISTED_ROWS", 0)
+    same(epochs(3, 90_000, epoch_size=190_000, **options), listed)
 
 
 @pytest.mark.parametrize("tail", TAILS)
