@@ -10,12 +10,14 @@ import numpy as np
 
 from ndbatch import arguments
 from ndbatch.arrays import Array, Rows, count_below, index_dtype, pointers_for, run_edges
+from ndbatch.foreign import is_from
 from ndbatch.plan import Groups, Selection, checked_weights
 from ndbatch.views.index import on_axis
 from ndbatch.views.lazy_array import View, as_recipe
 from ndbatch.views.open import read, require_fixed_codes
 
 _CODES = "Pass a code from 0 up for each row, as view(labels).encode() gives."
+_is_series, _is_numbering = is_from({"pandas"}, {"Series"}), is_from({"pandas"}, {"RangeIndex"})
 
 
 class _Found(NamedTuple):
@@ -116,8 +118,12 @@ def _by_code(codes: Rows) -> _Found:
 
 def _weights(given: Any, codes: Rows, count: int | None, names: dict[int, Any] | None) -> Array:
     """Return the weight of each of `codes`. There are `count` groups, if that is known."""
+    if _is_series(given) and not (names and _is_numbering(given.index)):
+        given = dict(given.items())  # As value_counts() gives, which is sorted by count.
     if isinstance(given, Mapping):
         listed, values = _codes_named(list(given), names), checked_weights(list(given.values()))
+        if values.ndim != 1:
+            raise ValueError("weights has several numbers for a group. Pass one for each.")
     else:
         values, least = checked_weights(given), max(count or 0, int(codes[-1]) + 1)
         if values.ndim != 1 or len(values) < least or (count and len(values) > least):

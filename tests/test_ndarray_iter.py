@@ -79,7 +79,7 @@ REFUSED = [
     *[({"data": empty, "label": Y}, "data is empty. Pass") for empty in (None, [], {})],
     ({"data": X[:0]}, "data 'data' has no rows. Pass"),
     ({"data": 3}, "data 'data' is the scalar 3.*Pass an array"),
-    ({"data": "train.h5"}, "scalar 'train.h5'.*open_hdf5"),
+    ({"data": "train.h5"}, "scalar 'train.h5'.*open_array"),
     ({"label": np.array(1.0)}, "label 'softmax_label' is a scalar.*Pass"),
     ({"data": [np.ones(2), np.ones(3)]}, "several inputs.*Ragged"),
     ({"data": [[1, 2], [3, 4]]}, "list of list.*np.asarray.*Ragged"),

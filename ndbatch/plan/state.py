@@ -172,6 +172,8 @@ def _check_match(plan: Plan, state: Mapping[str, Any]) -> None:
             fault = f"{name}={state[key]!r}, and this iterator has {ours!r}"
             if key in ("rows", "weights", "buckets"):
                 fault = f"other {key}{' or row lengths' * (key == 'buckets')} than this iterator's"
+            if key == "epoch_size":
+                fault = f"epochs of {state[key] or len(plan.selection)} rows, not of {plan.size}"
             if key == "groups":
                 fault = "other groups, or other weights for them, than this iterator's"
             remedy = "Build the iterator with the same data and arguments"

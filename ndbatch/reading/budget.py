@@ -66,6 +66,8 @@ _STEP_COPIES = 3
 _LISTING_BYTES, _LEAST_PILE_ROWS, _MOST_PILE_BYTES = 40, 2**15, 2**28
 # The page cache is counted on for this much of the memory, and for this many piles.
 _PAGE_CACHE_SHARE, _CACHED_PILES = 1 / 2, 8
+# This much may be mapped at once under any buffer.
+_MAPPED_BYTES = 2**25
 _SAMPLED_CHUNKS = _SAMPLED_DRAWS = 2**10
 # A deck of sparse or ragged rows may be this much larger than the average one, or by so many
 # standard deviations if that is more.
@@ -155,6 +157,8 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
     for leaf in (leaves := [leaf for field in fields for leaf in field.view.leaves]):
         row_maps.setdefault(leaf.source, {})[leaf.row_map] = None
     sources = list(row_maps)
+    for field in fields:
+        _check_mapped(field, buffer_bytes)
     threads = _threads(sources, limits)
     needs = [
         _measured(RowsNeeded(source, tuple(own)), plan, threads, buffer_bytes)
@@ -446,3 +450,14 @@ def _check_fits(plan: Plan, batch_bytes: int) -> None:
     if plan.batch_rows == 1 or not fits(batch_bytes // plan.batch_rows):
         remedy = "Even one row is too large: choose a part of it with view(...)[:, ...]."
     require_memory(f"A batch of batch_size={plan.batch_size}", batch_bytes, remedy)
+
+
+def _check_mapped(field: Field, buffer_bytes: int) -> None:
+    sources = (leaf.source for leaf in field.view.leaves)
+    sizes = (each.groups.decoded_bytes for each in sources if each.hints.mapped and each.groups)
+    if (size := max(sizes, default=0)) > max(buffer_bytes, _MAPPED_BYTES):
+        raise ValueError(
+            f"{field.title} is mapped before its windows or patches are cut, so all the rows of a "
+            f"chunk are mapped at once. That takes {size:,} bytes, more than buffer_bytes="
+            f"{buffer_bytes:,}. Call map() after windows() and patches(), or raise buffer_bytes."
+        )

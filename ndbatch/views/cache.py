@@ -81,6 +81,11 @@ def _check(recipe: Recipe, folder: Any, key: Any) -> None:
         raise TypeError(f"folder={folder!r} is not a path. Pass one such as '/scratch'.")
     if not isinstance(key, str | int | None):
         raise TypeError(f"key={key!r} is not a string. Pass one such as 'v1'.")
+    if recipe.stored.shapes:
+        raise ValueError(
+            f"{recipe.name} is made of rows of different shapes, and a copy has one. Cache each by "
+            "itself, as v[[n]].cache(folder).patches(...), and concat() those."
+        )
     if recipe.windows or recipe.patches is not None:
         kind = "windows" if recipe.patches is None else "patches"
         raise ValueError(

@@ -169,10 +169,11 @@ def _patches_of_joined(recipes: Sequence[Recipe], join: str | None) -> Recipe:
     cuts = [recipe.cut_from for recipe in recipes if recipe.cut_from]
     each = [recipe.patches for recipe in recipes if recipe.patches is not None]
     wholes = [cut.recipe for cut in cuts]
-    if any(whole.unlike or whole.shape[1:] != wholes[0].shape[1:] for whole in wholes):
-        joined = Recipe.of(_UnlikeConcat(wholes, join))
-    else:
-        joined = concatenated(wholes, join)
+    joined, forms = None, {(whole.shape[1:], repr(whole.columns)) for whole in wholes}
+    if len(forms) == 1 and not any(whole.unlike for whole in wholes):
+        with suppress(ValueError):  # Their coordinates may differ, since patches have none.
+            joined = concatenated(wholes, join)
+    joined = joined or Recipe.of(_UnlikeConcat(wholes, join))
     stride, listed = None, None
     if each[0].listed is None:
         stride = each[0].stride
@@ -180,7 +181,7 @@ def _patches_of_joined(recipes: Sequence[Recipe], join: str | None) -> Recipe:
         listed = np.concatenate([cast(Rows, patches.listed) for patches in each])
         starts = pointers_for(np.array([len(whole.rows) for whole in wholes]))[:-1]
         listed[:, 0] += starts.repeat(list(map(len, each)))
-    found = patched(joined, each[0].size, stride, listed, cuts[0].pad_value)
+    found = patched(joined, each[0].size, stride, listed, cuts[0].pad_value, wholes)
     return replace(found, segments=_segments(recipes))
 
 
@@ -211,6 +212,7 @@ class _Concat(Stored):
         self._inputs = [Derived(_packed(recipe)) for recipe in recipes]
         self.tabular = _tables(recipes)
         self.paths = tuple(path for recipe in recipes for path in recipe.stored.paths)
+        self.padded = any(recipe.padded for recipe in recipes)
         self.transposed = any(recipe.stored.transposed for recipe in recipes)
         self.in_open_file = any(each.in_open_file for each in self._inputs)
         segments = [len(recipe.rows) for recipe in recipes]

@@ -73,7 +73,7 @@ class Derived(Stored):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe.name, recipe.outline)
         self.recipe, self.in_open_file = recipe, recipe.stored.in_open_file
-        self.paths = recipe.stored.paths
+        self.paths, self.padded = recipe.stored.paths, recipe.padded
 
     def _labelled(self) -> Meaning:
         return self.recipe.meaning(labels=True)

@@ -81,7 +81,7 @@ class Part(NamedTuple):
         if packing.scaled and (outline.kind != "dense" or categories):
             raise ValueError(
                 f"{title} is {outline} with {packing}, which cannot be applied to that. Pass "
-                "unpack=False to open_hdf5() or view() for the stored values."
+                "unpack=False to open_array() or view() for the stored values."
             )
         if outline.kind != "dense":  # netCDF4 finds no gaps in such rows either.
             return cls(title, outline)

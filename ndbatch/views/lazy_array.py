@@ -78,14 +78,18 @@ class View:
         if self._recipe.patches is not None:
             return _made(patch_mask_of(self._recipe))
         if not self._recipe.windows:
-            raise AttributeError(f"{self!r} has no mask. Only .windows() and .patches() give one.")
+            raise AttributeError(
+                f"{self!r} has no mask. Take that of .windows() or .patches(), before map()."
+            )
         return _made(mask_of(self._recipe))
 
     @property
     def positions(self) -> View:
         """For patches: a view of each one's row, and then its corner."""
         if self._recipe.patches is None:
-            raise AttributeError(f"{self!r} has no positions. Only .patches() gives those.")
+            raise AttributeError(
+                f"{self!r} has no positions. Take those of .patches(), before map()."
+            )
         return _made(positions_of(self._recipe))
 
     @property
@@ -193,7 +197,7 @@ class View:
         ...     view([1, 2]).cache(folder, key="v1").read()
         array([1, 2])
         """
-        return _made(cached(_of_one_shape(self._recipe), folder, key))
+        return _made(cached(self._recipe, folder, key))
 
     def read(self) -> Any:
         """Return a copy of all of it, as a numpy array, a scipy CSR matrix or a `Ragged`.

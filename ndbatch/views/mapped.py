@@ -17,6 +17,7 @@ from ndbatch.views.derived import as_dense, source_of
 from ndbatch.views.index import on_axis
 from ndbatch.views.open import read
 from ndbatch.views.recipe import Recipe, Stored, Wanted
+from ndbatch.views.row_maps import SingleRows
 from ndbatch.views.stored import digest_of
 
 
@@ -31,22 +32,32 @@ def mapped(fn: Any, recipes: Sequence[Recipe]) -> Recipe:
                 f"{recipe.name} is {recipe.kind}, and map() needs rows of one shape. Apply the "
                 "function to its batches, with transform=."
             )
-        if len(recipe.rows) != len(first.rows) or not len(first.rows):
+        if len(recipe.rows) != len(first.rows):
             raise ValueError(
                 f"{recipe.name} has {len(recipe.rows)} rows, and {first.name} has "
-                f"{len(first.rows)}. map() needs as many in each input, and at least one."
+                f"{len(first.rows)}. map() needs as many in each input."
             )
-    return Recipe.of(_Mapped(fn, inputs)).divided_as(first)
+    if not len(first.rows):
+        raise ValueError(f"{first.name} has no rows, and map() needs one to learn its result from.")
+    ascending, places = first.ascending()
+    if places is None or len(ascending.rows) < len(first.rows):
+        return Recipe.of(_Mapped(fn, inputs, first.name)).divided_as(first)
+    # Beneath windows or patches the rows of a chunk are mapped together, so any other order comes
+    # after the function.
+    order = places if isinstance(places, range) else places.argsort()
+    stored = _Mapped(fn, [on_axis(recipe, 0, order) for recipe in inputs], first.name)
+    moved = Recipe.of(stored).then("[<as in its input>]", places, rows=SingleRows(places))
+    return moved.divided_as(first)
 
 
 class _Mapped(Stored):
-    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Recipe]) -> None:
-        self._fn, self.inputs, self.name = fn, inputs, f"{inputs[0].name}.map()"
+    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Recipe], name: str) -> None:
+        self._fn, self.inputs, self.name = fn, inputs, f"{name}.map()"
         first = self._called([read(on_axis(recipe, 0, 0)) for recipe in inputs])
         shape, self._digest = (len(inputs[0].rows), *first.shape[1:]), digest_of(ArraySource(first))
         super().__init__(self.name, Outline("dense", shape, first.dtype))
         self.in_open_file = any(recipe.stored.in_open_file for recipe in inputs)
-        self.paths = inputs[0].stored.paths
+        self.paths, self.padded = inputs[0].stored.paths, any(recipe.padded for recipe in inputs)
 
     def made_of(self, arrays: Sequence[Array]) -> Array:
         values, first = self._called(arrays), self.outline

@@ -96,8 +96,8 @@ def _opened(titled: Sequence[tuple[str, Recipe]], held_files: int) -> list[Sourc
     sharing: dict[Hashable, list[int]] = {}
     wanted = [recipe.wanted(held_files) for _, recipe in titled]
     for place, ((_, recipe), own) in enumerate(zip(titled, wanted, strict=True)):
-        # Patches are cut from tiles, which serve only those of the same crop.
-        crop = recipe.patches is not None and tuple(map(_key, recipe.places))
+        # Patches are cut from tiles, which serve only those of one crop of the axes that are cut.
+        crop = recipe.patches is not None and _crop_of_cut_axes(recipe)
         key = recipe.stored.identity, own.time_axis, own.undecoded, crop
         sharing.setdefault(key, []).append(place)
     views: dict[int, SourceView] = {}
@@ -121,9 +121,11 @@ def _patch_views(titled: Sequence[tuple[str, Recipe]], read: Wanted) -> Iterator
     """Yield the views of some patches of the same stored values."""
     title, first = titled[0]
     axes = [axis for axis in range(len(first.crop)) if axis != read.time_axis]
-    picks = [_among(read.axes[axis], first.places[axis]) for axis in axes]
+    alike = [len({_key(recipe.places[axis]) for _, recipe in titled}) == 1 for axis in axes]
+    kept = [first.places[n] if same else read.axes[n] for n, same in zip(axes, alike, strict=True)]
+    crop = [_among(read.axes[axis], own) for axis, own in zip(axes, kept, strict=True)]
     every = first.stored.open_parts(title, read)
-    parts = [_buffered(narrow.cropped(part, picks)) for part in every if part.spec.shape[0]]
+    parts = [_buffered(narrow.cropped(part, crop)) for part in every if part.spec.shape[0]]
     routes = Counter(part.hints.route for part in parts)
     hints, tiles = Hints.over(every, "; ".join(routes)), None
     source: Source
@@ -131,17 +133,34 @@ def _patch_views(titled: Sequence[tuple[str, Recipe]], read: Wanted) -> Iterator
         patches = recipe.patches
         assert patches is not None
         later = len(parts[0].spec.shape) - 1
-        cut = [axes.index(axis) for axis in recipe.read_axes] or [*range(later)]
-        cut, dtype = cut[-len(patches.size) :], parts[0].spec.dtype
+        cut = [axes.index(axis) for axis in _cut(recipe)] or [*range(later)][-len(patches.size) :]
+        dtype = parts[0].spec.dtype
         if any(part.groups for part in parts):
             tiles = tiles or Tiles(parts, sides_of(patches, parts[0].spec.shape[1:], cut), hints)
             source, row_map = tiles, Cutter(patches, tiles.grid, cut, dtype)
         else:
             source, row_map = CutInPlace(parts, patches, cut, hints), None
-        spec = DenseSpec(recipe.shape, recipe.dtype)
-        finish = Finish(title, recipe, source.spec, spec, None, missing_in(parts, patches, cut))
+        spec, picks = DenseSpec(recipe.shape, recipe.dtype), None
+        if not all(alike):  # It keeps some of the channels that are read for all.
+            each = zip(axes, alike, sides_of(patches, parts[0].spec.shape[1:], cut), strict=True)
+            picks = [
+                range(side) if same else _among(read.axes[axis], recipe.places[axis])
+                for axis, same, side in each
+            ]
+        finish = Finish(title, recipe, source.spec, spec, picks, missing_in(parts, patches, cut))
         facts = _described(recipe), None, recipe.meaning(), recipe.stored.paths
         yield SourceView(source, spec, (Piece(spec),), row_map, finish, *facts)
+
+
+def _cut(recipe: Recipe) -> list[int]:
+    """Return the entries of a recipe's crop whose axes are cut into patches."""
+    assert recipe.patches is not None
+    return recipe.read_axes[-len(recipe.patches.size) :]
+
+
+def _crop_of_cut_axes(recipe: Recipe) -> Hashable:
+    places, lengths = recipe.places, recipe.stored.outline.shape[1:]
+    return tuple((n, _key(places[n])) for n in _cut(recipe) if not is_all(places[n], lengths[n]))
 
 
 def require_fixed_codes(title: str, categories: Categories | None) -> None:
@@ -321,7 +340,7 @@ class Finish:
     stored: RowSpec
     spec: RowSpec
     #: Where the view's places are among the source's, on each later axis. `None` if they are all.
-    #: Dense rows arrive cut down to these.
+    #: Dense rows arrive cut down to these, unless they are patches.
     picks: list[RowList] | None
     #: For patches of values that may be missing: returns where those of some patches are.
     missing_in: Callable[[Rows], Array] | None = None
@@ -352,14 +371,16 @@ class Finish:
         return self._stepped(blank, missing, rows, blank=True).missing
 
     def _has_gaps(self) -> ValueError:
-        if not ((unpack := self.recipe.stored.unpack) and unpack.leaves_gaps):
-            return has_gaps(self.title, self.spec)
-        return ValueError(
-            f"{self.title} has a gap, which integers cannot mark: a _FillValue, a missing_value, "
-            f"or a step that was never written. Use .fillna(value) on the view of "
-            f"{self.recipe.stored.name}. Or pass open_hdf5() or view() unpack=True for floats with "
-            "NaN, or unpack=False for the stored values."
-        )
+        words = str(has_gaps(self.title, self.spec))
+        if (unpack := self.recipe.stored.unpack) and unpack.leaves_gaps:
+            words = (
+                f"{self.title} has a gap, which integers cannot mark: a _FillValue, a "
+                "missing_value, or a step that was never written. Use .fillna(value) on the view "
+                f"of {self.recipe.stored.name}. Or pass open_array() or view() unpack=True for "
+                "floats with NaN, or unpack=False for the stored values."
+            )
+        early = " Do so before the patches are joined or cut again."
+        return ValueError(words + early * (self.recipe.patches is not None))
 
     def _stepped(
         self, values: Array, missing: Array | None, rows: Rows, blank: bool = False
@@ -377,6 +398,8 @@ class Finish:
         shape = self.spec.shape[1 : len(self.spec.shape) - len(self.recipe.added)]
         if self.recipe.cut_from is not None:
             shape += self.recipe.cut_from.added
+            if self.picks:
+                values = picked(values, self.picks, values.ndim - len(self.picks))
         return (values if all(shape) else values[:0]).reshape(len(rows), *shape)
 
     def _missing(self, rows: Rows) -> Array | None:

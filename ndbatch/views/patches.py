@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,8 +24,10 @@ _ROW_BYTES = 24
 _MOST_PATCHES, _MOST_LENGTH = 2**62, 2**40
 
 
-def patched(recipe: Recipe, shape: Any, stride: Any, at: Any, pad_value: Any) -> Recipe:
-    """Return the recipe for patches of each row."""
+def patched(
+    recipe: Recipe, shape: Any, stride: Any, at: Any, pad_value: Any, joined: Sequence[Recipe] = ()
+) -> Recipe:
+    """Return the recipe for patches of each row. It may be `joined` from some others."""
     size = _lengths("shape", shape, None)
     arguments.exclusive({"stride": stride is not None, "at": at is not None})
     stride = size if stride is None else _lengths("stride", stride, len(size))
@@ -73,7 +76,8 @@ def patched(recipe: Recipe, shape: Any, stride: Any, at: Any, pad_value: Any) ->
         segments=np.diff(firsts) if by_row else None,
         piece_edges=firsts[edges] if by_row and edges is not None else None,
     )
-    return replace(found, cut_from=CutFrom(given, pad_value, found.digest, found.added))
+    wholes = () if recipe.windows else joined or [given] * (given is not recipe)
+    return replace(found, cut_from=CutFrom(given, pad_value, found.digest, found.added, wholes))
 
 
 def positions_of(recipe: Recipe) -> Recipe:
@@ -85,6 +89,12 @@ def positions_of(recipe: Recipe) -> Recipe:
 
 def patch_mask_of(recipe: Recipe) -> Recipe:
     """Return the recipe for where its patches are not padding, in their whole shape."""
+    if _hides_padding(recipe):
+        raise ValueError(
+            f"{recipe.name} is cut from rows whose own padding cannot be followed, so its mask is "
+            "not known. Take the mask of patches that are cut before any map(), concat() or "
+            "windows()."
+        )
     return worked_out(recipe, "mask", recipe.shape, np.dtype(bool), partial(_mask, recipe))
 
 
@@ -95,9 +105,34 @@ def _mask(recipe: Recipe, rows: Rows) -> Array:
     mask[...] = _spread(patches.inside(rows), mask.ndim)
     if patches.windows:
         mask[~patches.real(rows)] = False
+    if recipe.stored.padded:
+        starts = pointers_for(np.array([len(whole.rows) for whole in cut_from.wholes]))
+        for own, (row, *corner) in zip(mask, patches.positions(rows).tolist(), strict=True):
+            number = starts.searchsorted(row, "right") - 1
+            inner = _row_mask(cut_from.wholes[number], row - starts[number])
+            each = zip(corner, patches.size, patches.sides[row], strict=True)
+            places = [np.arange(at, at + n).clip(0, side - 1) for at, n, side in each]
+            box: Any = (..., *np.ix_(*places))
+            own &= inner[box]
     for step in recipe.steps:
         mask = step.reshaped(mask)
     return np.ascontiguousarray(mask)
+
+
+def _row_mask(recipe: Recipe, row: int) -> Array:
+    """Return where one row of any view is not padding."""
+    if recipe.patches is not None:
+        return np.asarray(_mask(recipe, np.array([row]))[0])
+    shape = recipe.shape[1:]
+    if recipe.unlike:
+        shape = recipe.stored.shapes[recipe.rows.chosen[row]]
+    real = recipe.windows.real(np.array([row]))[0] if recipe.windows else np.True_
+    return np.broadcast_to(real.reshape(real.shape + (1,) * (len(shape) - real.ndim)), shape)
+
+
+def _hides_padding(recipe: Recipe) -> bool:
+    wholes = recipe.cut_from.wholes if recipe.cut_from else ()
+    return recipe.stored.padded and (not wholes or any(map(_hides_padding, wholes)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +171,8 @@ def _one(name: str, value: Any) -> int:
 
 def _row_shapes(recipe: Recipe, size: tuple[int, ...]) -> tuple[tuple[int, ...], Rows]:
     """Return the stored axes that are left whole, and each row's lengths on the others."""
+    if not len(recipe.rows):
+        raise ValueError(f"{recipe.name} has no rows, so it has no patches. Choose at least one.")
     shapes = [recipe.shape[1 + len(recipe.rows.lead) :]]
     if recipe.unlike:
         shapes = [recipe.stored.shapes[row] for row in spelled_out(recipe.rows.chosen).tolist()]
@@ -151,8 +188,6 @@ def _row_shapes(recipe: Recipe, size: tuple[int, ...]) -> tuple[tuple[int, ...],
             f"The rows of {recipe.name} differ on the axes that shape={size} leaves whole: they "
             f"have {wholes[0]} and {wholes[1]}. Cut those too, or choose rows that agree."
         )
-    if not wholes:
-        raise ValueError(f"{recipe.name} has no rows, so it has no patches. Choose at least one.")
     sides = np.array([shape[-len(size) :] for shape in shapes], np.int64)
     return wholes[0], np.broadcast_to(sides, (len(recipe.rows), len(size)))
 

@@ -58,6 +58,8 @@ class Stored(ABC):
     in_open_file = False
     #: The files that its rows are joined from, in order, as far as those are known.
     paths: tuple[str, ...] = ()
+    #: Whether its rows are made from windows or patches that have padding.
+    padded = False
 
     def __init__(
         self,
@@ -174,6 +176,8 @@ class CutFrom(NamedTuple):
     pad_value: Any
     digest: bytes
     added: tuple[int, ...]
+    #: The views whose rows, end to end, are the stored rows, if those were made for the patches.
+    wholes: Sequence[Recipe] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -269,6 +273,12 @@ class Recipe:
         return self.rows if isinstance(self.rows, Patches) else None
 
     @property
+    def padded(self) -> bool:
+        """Whether it, or any view that it is made from, has padding."""
+        own = (self.windows and any(self.windows.pad)) or (self.patches and self.patches.padded)
+        return bool(own) or self.stored.padded
+
+    @property
     def unlike(self) -> bool:
         """Whether its rows differ in shape."""
         return bool(self.stored.shapes) and self.patches is None
@@ -281,7 +291,7 @@ class Recipe:
     @property
     def kept_axes(self) -> list[int]:
         """The entries of `crop` that are axes of the view."""
-        return [] if self.patches else self.read_axes
+        return self.read_axes if self.patches is None else []
 
     @property
     def read_axes(self) -> list[int]:

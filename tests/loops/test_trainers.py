@@ -72,7 +72,7 @@ def test_epochs_of_a_chosen_size_and_balance_resume_and_predict_every_row(tmp_pa
     unbroken = fitted(make(), **saving(tmp_path))
     assert unbroken.steps == steps_of(make(backend="torch", last_batch_handle="keep"))
     assert fitted(make(), tmp_path / "step=4.ckpt").steps == unbroken.steps[4:]
-    unbroken.predict_step = lambda batch, _: batch.index
+    unbroken.predict_step = lambda batch, *_: batch.index
     found = Lightning().trainer().predict(unbroken, DataLoader(make()))
     same(torch.cat(found), np.arange(len(X)))
 

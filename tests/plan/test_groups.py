@@ -143,7 +143,7 @@ def test_a_state_is_refused_under_other_groups_weights_or_size():
         ({"groups": [0, 1, 0, 1]}, "other groups"),
         ({"weights": None}, "other weights for them"),
         ({"groups": None, "weights": None}, "other groups"),
-        ({"epoch_size": None}, "epoch_size=6, and this iterator has None"),
+        ({"epoch_size": None}, "epochs of 6 rows, not of 4"),
     ]:
         with pytest.raises(ValueError, match=words):
             NDArrayIter(np.arange(4), **options | change).load_state_dict(state)
@@ -154,7 +154,7 @@ def test_a_state_is_refused_under_other_groups_weights_or_size():
             NDArrayIter(np.arange(4), **options).load_state_dict(state | {key: value})
     plain = NDArrayIter(np.arange(4), shuffle=True, epoch_size=4).state_dict()
     assert plain["format"] == 1
-    with pytest.raises(ValueError, match="epoch_size=None"):
+    with pytest.raises(ValueError, match="epochs of 4 rows, not of 3"):
         NDArrayIter(np.arange(4), shuffle=True, epoch_size=3).load_state_dict(plain)
 
 
@@ -170,12 +170,17 @@ def test_recorded_states_give_their_recorded_batches():
 
 def test_weights_go_by_category_or_by_code():
     kinds = pd.Series(pd.Categorical(list("bbbbac"), ["c", "unused", "b", "a"]))
+    named = {"a": 1, "b": 2, "c": 0}
     for groups in (kinds, view(kinds), concat([kinds[:2], kinds[2:]])):
-        for weights in ({"a": 1, "b": 2, "c": 0}, [0, 0, 2, 1]):
+        for weights in (named, [0, 0, 2, 1], pd.Series(named), pd.Series([0, 0, 2, 1])):
             (rows,) = epochs(1, 6, groups=groups, weights=weights, epoch_size=12)
             assert np.bincount(rows, minlength=6).tolist() == [2, 2, 2, 2, 4, 0]
     for groups in (np.array([7, 7, 10**12]), np.float32([0, 0, 3]), [True, True, False]):
         assert np.bincount(epochs(1, 3, groups=groups, epoch_size=8)[0]).tolist() == [2, 2, 4]
+    counts = pd.Series(codes := [0, 1, 1, 1]).value_counts()  # The most frequent comes first.
+    assert sorted(epochs(1, 4, groups=codes, weights=counts)[0]) == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="several numbers for a group"):
+        epochs(1, 4, groups=codes, weights={0: [1, 2], 1: [1, 2]})
     gappy = np.ma.masked_equal([0, 9, 1, 1], 9)
     assert sorted(epochs(1, 4, groups=gappy, rows=[0, 2, 3], epoch_size=4)[0]) == [0, 0, 2, 3]
 

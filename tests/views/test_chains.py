@@ -27,6 +27,14 @@ class Pair:
     mask: np.ndarray | None = None
 
 
+def has_mask(found):
+    """Return `None` for patches of rows whose padding is hidden, as it is by a map."""
+    try:
+        return hasattr(found, "mask")
+    except ValueError as error:
+        assert "cannot be followed" in str(error) and found._recipe.stored.padded
+
+
 def draw_index(rng, length, later):
     kind = rng.integers(6 if later else 5)
     if kind < 2:
@@ -102,11 +110,10 @@ def patch(rng, pair, _):
     expected, mask, positions, counts = patches_of(values, shape, **options)
     found = pair.view.patches(shape, **options)
     same(found.positions.read(), positions)
-    if pair.mask is not None:  # Only windows whose own axis is left whole pass their padding on.
+    if pair.mask is not None:
         ones = [1] * (values.ndim - pair.mask.ndim)
         before = np.broadcast_to(pair.mask.reshape(*pair.mask.shape, *ones), values.shape)
         mask = mask & patches_of(before, shape, **options | {"pad_value": 0})[0]
-        mask = mask if found._recipe.windows else found.mask.read()
     by_row = not listed or (np.diff(positions[:, 0]) >= 0).all()
     return Pair(found, expected, False, counts if by_row else None, mask)
 
@@ -139,7 +146,7 @@ def join_to_itself(rng, pair, _):
     other = other or Pair(pair.view[rows], pair.values[rows], pair.sparse, pair.view[rows].segments)
     joined, both = concat([pair.view, other.view]), (pair, other)
     segments = tuple(n for each in both for n in each.segments or (len(each.values),))
-    mask = np.concatenate([pair.mask] * 2) if hasattr(joined, "mask") else None
+    mask = np.concatenate([pair.mask] * 2) if has_mask(joined) is not False else None
     return Pair(joined, np.concatenate([each.values for each in both]), pair.sparse, segments, mask)
 
 
@@ -167,7 +174,7 @@ def check(pair):
     assert scipy.sparse.issparse(whole) == pair.sparse and whole.dtype == found.dtype
     same(whole, pair.values)
     same(to_numpy(found[-1]).reshape(pair.values.shape[1:]), pair.values[-1])
-    if pair.mask is not None:
+    if pair.mask is not None and has_mask(found):
         same(found.mask.read(), pair.mask)
 
 

@@ -158,7 +158,7 @@ def test_another_answer_later_is_an_error_at_its_batch(later, error, words):
         (lambda v: v.map(3), TypeError, "fn=3 is not callable"),
         (lambda v: v.map(lambda x: x, v), TypeError, r"called as fn\(rows, rows\)"),
         (lambda v: v.map(np.add, v[:5]), ValueError, "has 5 rows.*has 60"),
-        (lambda v: v[:0].map(abs), ValueError, "at least one"),
+        (lambda v: v[:0].map(abs), ValueError, "has no rows"),
         (lambda v: v.map(np.add, 1), ValueError, r"others\[0\] is the scalar 1"),
         (lambda v: v.map(lambda x: (x, x)), TypeError, "gave a tuple"),
         (lambda v: v.map(lambda x: None), TypeError, "gave a NoneType"),
@@ -172,3 +172,22 @@ def test_another_answer_later_is_an_error_at_its_batch(later, error, words):
 def test_refusals(make, error, words):
     with pytest.raises(error, match=words):
         make(view(U))
+
+
+@pytest.mark.parametrize("order", [np.random.default_rng(0).permutation(60)[:50], np.s_[::-1]])
+def test_a_random_split_is_mapped_a_chunk_at_a_time(order, variables):
+    found = variables[1][order].map(np.subtract, U[order])
+    same(found.read(), (V - U)[order])
+    it = NDArrayIter(found.patches((8, 8)), None, 16, True)
+    check(it, patches_of((V - U)[order], (8, 8))[0])
+    assert decodes(it) == 20
+
+
+def test_chunks_too_long_to_be_mapped_at_once_are_refused_with_the_remedy(tmp_path):
+    with h5py.File(tmp_path / "series.h5", "w") as file:
+        file.create_dataset("u", (64, 512, 512), "f4", chunks=(64, 32, 32), compression=1)[:] = 1
+    u = open_array(tmp_path / "series.h5")
+    with pytest.raises(ValueError, match=r"all the rows of a chunk.*Call map\(\) after"):
+        NDArrayIter(u.map(abs).patches((32, 32)), None, 4, True, buffer_bytes=2**24)
+    it = NDArrayIter(u.patches((32, 32)).map(abs), None, 4, True, buffer_bytes=2**24)
+    same(next(it).data[0], np.ones((4, 32, 32), "f4"))

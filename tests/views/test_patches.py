@@ -255,7 +255,9 @@ X = np.zeros((2, 3, 4), "u1")
         (lambda v: v.patches((2,), at=[[0, 3]]), ValueError, "leaves row 0.*pad_value"),
         (lambda v: v.patches((2,), at=[[0, -1]]), ValueError, "leaves row 0"),
         (lambda v: v.patches((2,)).cache("."), ValueError, r"v.cache\(folder\).patches"),
-        (lambda v: v.positions, AttributeError, r"Only .patches\(\)"),
+        (lambda v: v[:0].patches((2,)), ValueError, "has no rows"),
+        (lambda v: v.windows(2, pad=(1, 0)).map(abs).patches((2,)).mask, ValueError, "before any"),
+        (lambda v: v.positions, AttributeError, r"those of .patches\(\)"),
         (lambda v: view(Ragged([[1]])).patches((1,)), TypeError, "is ragged.*windows"),
         (lambda v: view(scipy.sparse.eye(2)).patches((1,)), TypeError, "is sparse"),
     ],
@@ -269,6 +271,61 @@ def test_unlike_rows_must_agree_on_what_is_not_cut(tmp_path):
     volumes = scans(tmp_path, [np.zeros((2, 5)), np.zeros((3, 6))])
     with pytest.raises(ValueError, match=r"leaves whole: they have \(2,\) and \(3,\)"):
         volumes.patches((4,))
-    for attempt in (lambda v: v.map(abs), lambda v: v.astype("f4"), lambda v: v.cache(tmp_path)):
+    for attempt in (lambda v: v.map(abs), lambda v: v.astype("f4")):
         with pytest.raises(ValueError, match=r"different shapes.*\.patches\(shape\) first"):
             attempt(volumes)
+    for uncached in (volumes, volumes.patches((2, 2))):
+        with pytest.raises(ValueError, match=r"Cache each by itself"):
+            uncached.cache(tmp_path)
+    each = [volumes[[n]].cache(tmp_path / "cache").patches((2, 2)) for n in range(2)]
+    same(concat(each).read(), volumes.patches((2, 2)).read())
+
+
+def padded(values, **options):
+    return view(values).windows(2, pad=(1, 0), pad_value=0, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda a, b: concat([padded(a).patches((3, 3)), padded(b).patches((3, 3))]),
+        lambda a, b: concat([padded(x[None], episodes="rows").patches((3, 3)) for x in (a, a)]),
+        lambda a, b: padded(a).patches((3, 3, 5), pad_value=0),
+        lambda a, b: view(a).patches((6, 6), pad_value=0).patches((4, 4))[::-1, 1:],
+        lambda a, b: padded(b).patches((7, 7), pad_value=0).patches((3,)).patches((2, 2)),
+    ],
+)
+def test_the_mask_is_false_on_the_padding_of_what_patches_are_cut_from(make):
+    found = make(np.ones((4, 4, 4)), np.ones((3, 6, 6)))
+    assert not found.read().all()
+    same(found.mask.read(), found.read() != 0)
+
+
+def test_a_scan_without_listed_patches_joins_the_others():
+    none, one = (view(X).patches((2, 2), at=np.zeros((n, 3), int)) for n in (0, 1))
+    assert none.read().shape == one[:0].shape == (0, 2, 2)
+    same(concat([none, one]).read(), X[:1, :2, :2])
+
+
+@needs("xarray")
+def test_patches_of_two_regions_are_joined_whatever_their_coordinates():
+    import xarray as xr
+
+    regions = [xr.DataArray(X + n, {"y": np.arange(3) + n}, ("t", "y", "x")) for n in (0, 5)]
+    found = concat([view(region).patches((2, 2)) for region in regions])
+    same(found.read(), patches_of([*X, *X + 5], (2, 2))[0])
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (1, 3, 5, 5), "compression": 1}])
+def test_patches_of_other_channels_of_one_array_share_its_reads(storage, tmp_path):
+    values = np.arange(6 * 3 * 100.0).reshape(6, 3, 10, 10)
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        file.create_dataset("raw", data=values, **storage)
+    steps, expected = open_array(tmp_path / "x.h5").windows(3), windows_of([values], 3)[0]
+    keys = np.s_[:, :2, [2, 0], 1:], np.s_[:, 2, 1, 1:]
+    data, label = (steps[key].patches((4, 4)) for key in keys)
+    it = NDArrayIter(data, label, 5, True)
+    for batch in it:
+        for found, key in zip(batch.data + batch.label, keys, strict=True):
+            same(found, patches_of(expected[key], (4, 4))[0][batch.index])
+    assert decodes(it) == 24 * bool(storage)
