@@ -30,4 +30,4 @@ __all__ = [
     "open_hdf5",
     "view",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"

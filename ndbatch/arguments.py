@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ndbatch.text import a_type
+
 
 def integer(name: str, value: Any, least: int) -> int:
     """Return `value` if it is an integer of at least `least`."""
@@ -20,7 +22,7 @@ def integer(name: str, value: Any, least: int) -> int:
             raise TypeError
         number = operator.index(value)
     except TypeError:
-        raise TypeError(f"{name}={value!r} is a {type(value).__name__}. Pass {wanted}.") from None
+        raise TypeError(f"{name}={value!r} is {a_type(value)}. Pass {wanted}.") from None
     if number < least:
         raise ValueError(f"{name}={number} is too small. Pass {wanted}.")
     return number

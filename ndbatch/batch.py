@@ -13,6 +13,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, DType, Rows, numpy_dtype
 from ndbatch.lazy import cached_property
+from ndbatch.text import a_type
 
 
 class _NameAndShape(NamedTuple):
@@ -74,6 +75,13 @@ class Block(NamedTuple):
     pad: int
     #: Converts `index`, `mask` and `lengths` when they are asked for.
     to_backend: Callable[[Array], Any]
+
+
+def _absent(name: str, hint: str) -> property:
+    def refuse(_: object) -> None:
+        raise AttributeError(f"A DataBatch has no {name}. {hint}")
+
+    return property(refuse)
 
 
 # Lightning and FSDP cast the tensors in a dataclass's fields, and in no other object's.
@@ -205,6 +213,10 @@ class DataBatch:
         moved.lengths = {name: move(array) for name, array in self.lengths.items()}
         return moved
 
+    if not TYPE_CHECKING:  # A `__getattr__` would slow every other member down.
+        shape = _absent("shape", "It holds several arrays: take them with `x, y = batch`.")
+        cuda = _absent("cuda", "Use .to('cuda'), or pass the iterator device='cuda'.")
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.data + self.label)
 
@@ -268,7 +280,7 @@ def listed(argument: str, arrays: Sequence[Any] | None) -> list[Any]:
     """Return a batch's data or labels, which came as `argument`, as a list."""
     if arrays is not None and not isinstance(arrays, list | tuple):
         raise TypeError(
-            f"{argument} is a {type(arrays).__name__}, but DataBatch takes a list of arrays. "
+            f"{argument} is {a_type(arrays)}, but DataBatch takes a list of arrays. "
             f"Pass [{argument}]."
         )
     return list(arrays or ())

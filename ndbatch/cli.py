@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ndbatch import __version__
 from ndbatch.iterator import NDArrayIter, readings_of
 from ndbatch.sources import SourceView
 from ndbatch.sources.formats import container_at, places_of
@@ -146,6 +147,7 @@ def _iterator(key: str, value: Any, options: argparse.Namespace) -> NDArrayIter:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ndbatch")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     summary = "show how each array of a file is stored, and how it would be read"
     commands = parser.add_subparsers(dest="command", required=True)
     inspect = commands.add_parser("inspect", help=summary, description=summary)

@@ -79,7 +79,7 @@ def _under_layout(title: str, recipe: Recipe, layout: str) -> Recipe:
         raise ValueError(
             f"{title} is a view, whose rows come first, and layout={layout!r} has them elsewhere. "
             "Use a layout with N first, and say where the rows are stored with view(..., axis=) or "
-            "open_hdf5(..., axis=)."
+            "open_array(..., axis=)."
         )
     if recipe.kind != "dense":
         require_rows_first(title, recipe.kind, layout)
@@ -88,7 +88,7 @@ def _under_layout(title: str, recipe: Recipe, layout: str) -> Recipe:
     if len(stored.segments) > 1:
         raise ValueError(
             f"{title} joins files along axis 0, but layout={layout!r} puts the rows on another. "
-            "Use a layout with N first, and open_hdf5(..., axis=) to join along another axis."
+            "Use a layout with N first, and open_array(..., axis=) to join along another axis."
         )
     return Recipe.of(stored.remade(axis, None))
 

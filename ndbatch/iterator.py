@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal, NoReturn, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from ndbatch.columns import RaggedSpec
 from ndbatch.grouping import epoch_size_of, groups_of
 from ndbatch.inputs import named, open_fields, reopened
 from ndbatch.loader import Loader
+from ndbatch.mistakes import ITERATOR_KEYWORDS, refuse_keywords
 from ndbatch.mx_io import GETTERS, STEPS, DataIter, SubclassCursor, overrides, through_getters
 from ndbatch.plan import TAILS, Epoch, Plan, file_orders, select, weigh
 from ndbatch.reading.batches import Transform, rng_passed
@@ -111,7 +112,9 @@ class NDArrayIter(Loader[DataBatch], DataIter):
         buffer_bytes: int = BUFFER_BYTES,
         scratch: str | os.PathLike[str] | Literal[False] | None = None,
         scratch_bytes: int | None = None,
+        **unknown: NoReturn,
     ) -> None:
+        refuse_keywords(NDArrayIter, unknown, ITERATOR_KEYWORDS)
         batch_size = arguments.integer("batch_size", batch_size, 1)
         shuffle = arguments.shuffle(shuffle)
         dense = arguments.flag("dense", dense)

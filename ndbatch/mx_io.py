@@ -14,6 +14,7 @@ from ndbatch import arguments
 from ndbatch.batch import DataBatch, DataDesc, Schema, given_mask, listed
 from ndbatch.loader import Loader, stream_of
 from ndbatch.stream import Cursor
+from ndbatch.text import a_type
 from ndbatch.workers import Call, ThreadPool
 
 # --------------------------------------------------------------------------------------------------
@@ -165,7 +166,7 @@ def descriptors(argument: str, it: Any) -> dict[str, list[Any]]:
     stepped = callable(getattr(it, "next", None)) and callable(getattr(it, "reset", None))
     if not (stepped and (data := getattr(it, "provide_data", None))):
         raise TypeError(
-            f"{argument} is a {type(it).__name__}. Pass an object with next(), reset() and "
+            f"{argument} is {a_type(it)}. Pass an object with next(), reset() and "
             "provide_data, such as an NDArrayIter."
         )
     return {"data": list(data), "label": list(getattr(it, "provide_label", None) or ())}

@@ -29,6 +29,12 @@ def flat(attribute: Any) -> Array:
         return np.array([str(attribute)])
 
 
+def a_type(value: object) -> str:
+    """Return the name of a value's type after "a" or "an"."""
+    name = type(value).__name__
+    return f"{'an' if name.lower().startswith((*'aeio', 'nd')) else 'a'} {name}"
+
+
 def printable(text: object) -> str:
     """Return text in which whatever a terminal would act on, newlines too, is spelled out."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))

@@ -330,7 +330,7 @@ class Endless:
         ({"batch_size": None}, "batch_size is missing"),
         ({"batch_size": 0}, "batch_size=0"),
         ({"dataset": []}, "dataset is empty"),
-        ({"dataset": "train.h5"}, "open_hdf5"),
+        ({"dataset": "train.h5"}, "open_array"),
         ({"dataset": {"x": [1]}}, r"ArrayDataset\(x, y\)"),
         ({"batch_size": np.ones(3), "shuffle": 4}, "For labels"),
         ({"dataset": ArrayDataset([1], [2]).transform(lambda s: s)}, "2 items of a tuple"),

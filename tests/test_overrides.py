@@ -174,5 +174,5 @@ def test_a_getter_that_returns_no_list_is_named():
         def getdata(self):
             return super().getdata()[0]
 
-    with pytest.raises(TypeError, match=r"getdata\(\) is a ndarray"):
+    with pytest.raises(TypeError, match=r"getdata\(\) is an ndarray"):
         list(Bare(X))

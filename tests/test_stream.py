@@ -206,7 +206,7 @@ def test_an_iterator_over_an_open_file_refuses_by_name_to_be_pickled(stored):
     for value in (stored(ROWS), view(stored(ROWS))[1:]):
         it = NDArrayIter({"x": value})
         for duplicate in DUPLICATES[1:]:
-            with pytest.raises(TypeError, match=r"data 'x' is in an open h5py file.*open_hdf5"):
+            with pytest.raises(TypeError, match=r"data 'x' is in an open h5py file.*open_array"):
                 duplicate(iter(it))
         assert rows_of(copy.copy(it)) == rows_of(it)
 

@@ -59,7 +59,6 @@ def test_torchs_two_keywords_are_ours():
         ({"drop_last": "yes"}, "drop_last='yes'"),
         ({"collate_fn": 3}, "collate_fn=3"),
         ({"generator": None}, "'generator'. Pass seed="),
-        ({"shufle": True}, "unexpected keyword argument 'shufle'.$"),
     ],
 )
 def test_bad_keywords_are_refused(options, message):

@@ -18,6 +18,7 @@ from ndbatch.arrays import is_number
 from ndbatch.batchify import stacking
 from ndbatch.batchify.stacking import Path, named
 from ndbatch.casting import filler, parse_dtype
+from ndbatch.text import a_type
 
 Batchify = Callable[[list[Any]], Any]
 
@@ -206,7 +207,7 @@ class Dict(_Function):
 
     def __init__(self, fns: Mapping[Any, Batchify]) -> None:
         if not isinstance(fns, Mapping):
-            raise TypeError(f"fns is a {type(fns).__name__}. Pass a dict of key to function.")
+            raise TypeError(f"fns is {a_type(fns)}. Pass a dict of key to function.")
         self._functions = {key: checked(f"fns[{key!r}]", fn) for key, fn in fns.items()}
 
     def _at(self, samples: list[Any], path: Path) -> Any:

@@ -14,6 +14,7 @@ import scipy.sparse
 
 from ndbatch.arrays import Array, DType, is_number, native, numpy_dtype, unmasked
 from ndbatch.casting import cast, concatenated, filler, from_lists
+from ndbatch.text import a_type
 
 # --------------------------------------------------------------------------------------------------
 # The nesting of samples: taking it apart, seeing that all share it, and rebuilding it.
@@ -252,7 +253,7 @@ def _array(title: str, sample: Any) -> Array:
         array = np.asarray(None)
     if not is_number(array.dtype):
         raise ValueError(
-            f"{title} is a {type(sample).__name__} that is not one array of 64-bit numbers. "
+            f"{title} is {a_type(sample)} that is not one array of 64-bit numbers. "
             "Convert it with np.asarray(), or keep it as it is with batchify.AsList()."
         )
     return array

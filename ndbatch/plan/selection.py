@@ -10,6 +10,7 @@ import numpy as np
 from ndbatch.arrays import Rows
 from ndbatch.lazy import cached_property
 from ndbatch.plan.fingerprints import digest
+from ndbatch.text import a_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,7 @@ def _listed(rows: Any, size: int) -> Rows:
     array = np.asarray(rows)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
         raise TypeError(
-            f"rows is a {type(rows).__name__} of shape {array.shape} and dtype {array.dtype}. "
+            f"rows is {a_type(rows)} of shape {array.shape} and dtype {array.dtype}. "
             "Pass a one-axis sequence of integers, a boolean mask or a slice."
         )
     if array.dtype.kind == "b":

@@ -10,6 +10,7 @@ from typing import Any
 from ndbatch.plan.chunks import Decks
 from ndbatch.plan.epoch import TAILS, Epoch, Order, Plan
 from ndbatch.plan.fingerprints import reordered
+from ndbatch.text import a_type
 
 #: The newest. A state has the oldest format that can hold it.
 FORMAT = 2
@@ -107,7 +108,7 @@ def _check_known(plan: Plan, call: str) -> None:
 def _checked(plan: Plan, state: Any) -> dict[str, Any]:
     """Return a state that is well formed, with any numpy values in it as plain ones."""
     if not isinstance(state, Mapping):
-        raise TypeError(f"The state is a {type(state).__name__}. Pass what state_dict() returned.")
+        raise TypeError(f"The state is {a_type(state)}. Pass what state_dict() returned.")
     state = {key: v.tolist() if hasattr(v, "tolist") else v for key, v in state.items()}
     if _count(state.get("format")) and state["format"] > FORMAT:
         raise ValueError(

@@ -20,6 +20,7 @@ from ndbatch.columns import Column, CsrSpec, Cut, RaggedSpec
 from ndbatch.plan import Epoch, Plan, transform_rng
 from ndbatch.reading.fields import Field
 from ndbatch.sources import batch_axis
+from ndbatch.text import a_type
 
 # --------------------------------------------------------------------------------------------------
 # Calling the user's `transform` on one batch, and checking what it returns.
@@ -99,7 +100,7 @@ class Transformer:
         """
         if not isinstance(output, Mapping):
             raise TypeError(
-                f"transform returned a {type(output).__name__}. Return a dict of arrays, such as "
+                f"transform returned {a_type(output)}. Return a dict of arrays, such as "
                 f"the one that it was given, with the keys {list(self._given)}."
             )
         spare = self._spare_bytes / max(1, len(output))

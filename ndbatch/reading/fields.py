@@ -104,10 +104,17 @@ def common_length(fields: list[Field]) -> int:
                 "with dict keys, data_name or label_name."
             )
         if field.spec.shape[0] != length:
-            listed = field.role == "data" and first.name.startswith("_0_")
+            hint = _LIST * first.name.startswith("_0_")
+            if (
+                not hint
+                and (rows := field.spec.shape[0]) in first.spec.shape[1:]
+                and not first.axis
+            ):
+                axis = first.spec.shape.index(rows)
+                hint = f" If the data's rows lie on axis {axis}, pass view(it, axis={axis})."
             raise ValueError(
                 f"{field.title} has {field.spec.shape[0]} rows but {first.title} has {length}. "
-                f"Every input needs the same length on its batch axis.{_LIST * listed}"
+                f"Every input needs the same length on its batch axis.{hint}"
             )
     if not length:
         raise ValueError(f"{first.title} has no rows. Pass at least one.")

@@ -25,6 +25,7 @@ from ndbatch.inputs import open_inputs
 from ndbatch.reading.reader import Indices, Purpose, SourceRows
 from ndbatch.sources import Ragged, SourceView, hdf5, tables
 from ndbatch.sources.zarr_files import anchored
+from ndbatch.text import a_type
 from ndbatch.views import View, view
 
 # --------------------------------------------------------------------------------------------------
@@ -95,7 +96,7 @@ def _samples_of(dataset: Any, keys: list[Any], batch: Any) -> Getter:
     """Return the way to the samples, if `__getitems__` gave something other than a list of them."""
     count = len(batch) if isinstance(batch, Sized) and not isinstance(batch, Mapping) else None
     fault = (
-        f"{type(dataset).__name__}.__getitems__ gave a {type(batch).__name__}"
+        f"{type(dataset).__name__}.__getitems__ gave {a_type(batch)}"
         f"{'' if count is None else f' of {count}'} for {len(keys)} indices"
     )
     if _reads_samples(dataset):
@@ -411,7 +412,7 @@ def _column(title: str, value: Any) -> Any:
     indexed = isinstance(value, Sized) and hasattr(value, "__getitem__")
     if not indexed or isinstance(value, Mapping | str | bytes):
         raise TypeError(
-            f"{title} is a {type(value).__name__}. Pass an array, a list of samples or a dataset."
+            f"{title} is {a_type(value)}. Pass an array, a list of samples or a dataset."
         )
     if isinstance(value, list | tuple) and set(map(type, value)) == {int, float}:
         return from_lists(title, value).tolist()  # Or some batches would be integers.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Sized
 from dataclasses import replace
 from typing import Any, Generic, Literal, NoReturn
 
@@ -14,9 +14,11 @@ from ndbatch import arguments
 from ndbatch.arrays import Rows, native
 from ndbatch.backends import Adapter, Backend, open_adapter
 from ndbatch.batchify.functions import Stack, checked
+from ndbatch.foreign import is_from
 from ndbatch.grouping import epoch_size_of, groups_of
 from ndbatch.inputs import open_fields, reopened
 from ndbatch.loader import Loader
+from ndbatch.mistakes import LOADER_KEYWORDS, refuse_keywords
 from ndbatch.plan import Plan, Sampled, Selection, file_orders, weigh
 from ndbatch.reading.budget import BUFFER_BYTES, Limits
 from ndbatch.reading.explain import repeated_decodes
@@ -36,9 +38,11 @@ from ndbatch.sources import Hints
 from ndbatch.sources.behind import Watch
 from ndbatch.storage.scratch import Scratch
 from ndbatch.stream import Batches
+from ndbatch.text import a_type
 
 _TAILS = ("keep", "discard", "rollover", "roll_over")
 _MOST_INPUTS = 4
+_is_group = is_from({"h5py"}, {"Group"})
 
 
 class DataLoader(Loader[Any], Generic[Sample]):
@@ -114,7 +118,7 @@ class DataLoader(Loader[Any], Generic[Sample]):
         scratch_bytes: int | None = None,
         **unknown: NoReturn,
     ) -> None:
-        refuse_keywords(unknown)
+        refuse_keywords(DataLoader, unknown, LOADER_KEYWORDS)
         tail = tail_of(last_batch, drop_last)
         self._batchify_argument, batchify_fn = batchify_of(batchify_fn, collate_fn)
         self._dataset, self._samplers = dataset, (sampler, batch_sampler)
@@ -250,10 +254,16 @@ def _plan(
     indexed = isinstance(dataset, Sized) and readable
     own_order = sampler is not None or batch_sampler is not None
     by_name = isinstance(dataset, dict) and 0 not in dataset and not own_order
+    by_name |= _is_group(dataset) and not own_order
+    if isinstance(dataset, Loader):
+        raise TypeError(
+            f"dataset is {a_type(dataset)}, which gives batches already. Loop over it as it is, or "
+            "for one of torch's trainers pass it to ndbatch.torch.DataLoader."
+        )
     if not indexed or by_name or isinstance(dataset, str | bytes):
         raise TypeError(
-            f"dataset is a {type(dataset).__name__}. Pass an object with __len__ and __getitem__, "
-            "such as a list of samples, ArrayDataset(x, y) or ArrayDataset(open_hdf5(path, key))."
+            f"dataset is {a_type(dataset)}. Pass an object with __len__ and __getitem__, "
+            "such as a list of samples, ArrayDataset(x, y) or ArrayDataset(open_array(path, key))."
         )
     if not (size := len(dataset)):
         raise ValueError("dataset is empty. Pass one with at least one sample.")
@@ -305,27 +315,7 @@ def _are_inputs(dataset: Any) -> bool:
 
 
 # --------------------------------------------------------------------------------------------------
-# The keywords of torch's `DataLoader`: two that are ours under other names, and the rest.
-
-_INSTEAD = {
-    "generator": "Pass seed= instead.",
-    "in_order": "Leave it out: batches always come in order.",
-    "multiprocessing_context": (
-        "Leave it out: workers are forked where that is safe. For threads, pass thread_pool=True."
-    ),
-    "pin_device_id": "Pass device= instead.",
-    "pin_memory_device": "Pass device=, or pin_memory=True, instead.",
-    "prefetch_factor": "Pass prefetch=, which counts the batches of all workers together.",
-}
-
-
-def refuse_keywords(keywords: Iterable[str]) -> None:
-    """Raise for the first of some keywords that `DataLoader` does not have."""
-    for keyword in keywords:
-        raise TypeError(
-            f"DataLoader got an unexpected keyword argument {keyword!r}. "
-            f"{_INSTEAD.get(keyword, '')}".rstrip()
-        )
+# Two keywords of torch's `DataLoader` are ours under other names.
 
 
 def tail_of(last_batch: Any, drop_last: Any) -> tuple[str, Any]:

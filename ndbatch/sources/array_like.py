@@ -46,7 +46,7 @@ from ndbatch.sources.zarr_files import Folder, anchored, is_zarr_array, open_chu
 from ndbatch.sources.zarr_remote import RemoteFolder
 from ndbatch.stats import count_read
 from ndbatch.storage.layout import Piece, Tile, grid, tiles
-from ndbatch.text import printable
+from ndbatch.text import a_type, printable
 
 # One lock for all array-likes, since two of them can share a library that is not thread-safe, as
 # netCDF4's variables do. It is kept by process, because a fork may inherit one that is taken.
@@ -301,7 +301,7 @@ class _ManyRows(Source):
             if band > JOB_BYTES and self._takes_boxes:
                 self._tiles, step = list(tiles(*sides, JOB_BYTES // size)), size
         hints = Hints(
-            f"indexing of a {type(array).__name__}",
+            f"indexing of {a_type(array)}",
             # Another handle can write to a read-only array. Only in a folder is that noticed.
             stable=getattr(array, "read_only", False) is True and bool(reader.watched),
             foreign=True,

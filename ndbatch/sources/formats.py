@@ -20,6 +20,7 @@ from ndbatch.sources.zarr_remote import RemoteFolder
 from ndbatch.sources.zarr_store import ZarrStore, is_marked
 from ndbatch.storage.bytes import Unreachable, absolute, changed
 from ndbatch.storage.remote import Location, RemoteFile, is_url, left_to_the_read, without_secrets
+from ndbatch.text import a_type
 
 _IN_TABLE = "Pass the table that pyarrow.{} gives"
 # How other files start, what they are, and the way in.
@@ -57,7 +58,7 @@ def places_of(given: Any, options: Mapping[str, Any] | None) -> list[str | Locat
     """Return the files and folders that a path, a URL, a list of those or a glob names."""
     if not isinstance(options, Mapping | None):
         raise TypeError(
-            f"storage_options is a {type(options).__name__}. Pass a dict, such as {{'anon': True}}."
+            f"storage_options is {a_type(options)}. Pass a dict, such as {{'anon': True}}."
         )
     one = isinstance(given, str | bytes | os.PathLike)
     # A file object is iterable too, and so are the members of an HDF5 group.
@@ -65,7 +66,7 @@ def places_of(given: Any, options: Mapping[str, Any] | None) -> list[str | Locat
     named = [given] if one else [*given] if isinstance(given, Iterable) and not unlisted else None
     if named is None or not all(isinstance(each, str | bytes | os.PathLike) for each in named):
         raise TypeError(
-            f"paths is a {type(given).__name__}{' of other things' * bool(named)}. Pass a path, a "
+            f"paths is {a_type(given)}{' of other things' * bool(named)}. Pass a path, a "
             "URL, a list of those, or a glob. For a file that is open, pass its dataset to view()."
         )
     places = [_place(os.fsdecode(each), options or {}) for each in named]

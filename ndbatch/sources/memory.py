@@ -27,6 +27,7 @@ from ndbatch.sources.meaning import Categories, Meaning
 from ndbatch.sources.outline import require_rows_first
 from ndbatch.sources.protocol import File, Hints, Reshape, Source, Strided
 from ndbatch.storage.bytes import map_of, request_from_map
+from ndbatch.text import a_type
 
 # --------------------------------------------------------------------------------------------------
 # Sources over rows that are in memory already.
@@ -207,7 +208,7 @@ class Ragged:
     def __init__(self, sequences: Iterable[Any], pad_value: Any = 0) -> None:
         if not isinstance(sequences, Iterable) or isinstance(sequences, Mapping | str | bytes):
             raise TypeError(
-                f"sequences is a {type(sequences).__name__}. Pass a list with a list or an array "
+                f"sequences is {a_type(sequences)}. Pass a list with a list or an array "
                 "for each row."
             )
         rows = [_row(number, sequence) for number, sequence in enumerate(sequences)]
@@ -247,7 +248,7 @@ def _row(number: int, sequence: Any) -> Array:
         raise ValueError(f"sequences[{number}] is not one array of numbers: {error}") from None
     if not row.ndim or not is_number(row.dtype):
         raise TypeError(
-            f"sequences[{number}] is a {type(sequence).__name__} of shape {row.shape} and dtype "
+            f"sequences[{number}] is {a_type(sequence)} of shape {row.shape} and dtype "
             f"{row.dtype}. Give each row as a list or an array of numbers."
         )
     if not len(row) and not hasattr(sequence, "dtype"):

@@ -25,6 +25,7 @@ from ndbatch.sources.zarr_files import folder_of, is_zarr_array
 from ndbatch.sources.zarr_groups import is_zarr_group, open_zarr_group, unwrapped
 from ndbatch.storage.bytes import whole_of
 from ndbatch.storage.remote import is_url
+from ndbatch.text import a_type
 
 #: From an input's title, its value and the layout to its source.
 _Opener = Callable[[str, Any, str], Source]
@@ -53,7 +54,7 @@ def open_source(title: str, value: Any, layout: str) -> Source:
         if recognises(value):
             return opener(title, value, layout)
     raise TypeError(
-        f"{title} is a {type(value).__name__}, which cannot be batched. Pass an array, a sparse "
+        f"{title} is {a_type(value)}, which cannot be batched. Pass an array, a sparse "
         "matrix, an h5py.Dataset, or an object with `shape`, `dtype` and row indexing. For a "
         "dataset of samples, use DataLoader."
     )

@@ -188,7 +188,7 @@ class Packing:
         if self.fault:
             raise ValueError(
                 f"{title} has {self.fault}, which cannot be applied. Pass unpack=False to "
-                "open_hdf5() or view() for the stored values."
+                "open_array() or view() for the stored values."
             )
         rule, fill = self.rule, default_fill(self.rule.stored)
         # netCDF4 takes every byte for a value.
@@ -212,7 +212,7 @@ class Packing:
             if self.convention == "other":
                 raise ValueError(
                     f"{title} holds floats with {self}, outside a netCDF file, where that may mean "
-                    "something else. Pass open_hdf5() or view() unpack=True to apply it, or "
+                    "something else. Pass open_array() or view() unpack=True to apply it, or "
                     "unpack=False for the stored values."
                 )
         elif self.convention == "masked":

@@ -97,7 +97,7 @@ def changed(what: str) -> OSError:
     """Return the error for a file that is no longer the one that was opened by its name."""
     return OSError(
         f"Cannot read {what}: the file has been changed, replaced or removed since it was opened. "
-        "Call open_array() or open_hdf5() again."
+        "Call open_array() again."
     )
 
 

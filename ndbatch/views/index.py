@@ -24,6 +24,7 @@ from ndbatch.arrays import (
     within,
 )
 from ndbatch.casting import common_dtype, promoted
+from ndbatch.text import a_type
 from ndbatch.views.finishing import Block, Step
 from ndbatch.views.recipe import Recipe, abridged
 
@@ -149,9 +150,10 @@ def _entry(given: Any) -> Any:
         what = (
             repr(given)
             if array.size < 2
-            else f"a {type(given).__name__} of shape {array.shape} and dtype {array.dtype}"
+            else f"{a_type(given)} of shape {array.shape} and dtype {array.dtype}"
         )
-        raise IndexError(f"A view cannot be indexed with {what}. {_USE}")
+        remedy = "For a new axis, use .map(lambda x: x[:, None])." if given is None else _USE
+        raise IndexError(f"A view cannot be indexed with {what}. {remedy}")
     return array
 
 

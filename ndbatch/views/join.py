@@ -1,4 +1,4 @@
-"""Joining pieces end to end, for `concat` and `open_hdf5`: what they become, and opening them."""
+"""Joining pieces end to end, for `concat` and `open_array`: what they become, and opening them."""
 
 from __future__ import annotations
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from ndbatch import arguments
 from ndbatch.arrays import Array, DType
 from ndbatch.lazy import cached_property
+from ndbatch.mistakes import VIEW_MEMBERS
 from ndbatch.reading.reader import SourceRows
 from ndbatch.sources import hdf5, is_scalar
 from ndbatch.sources.formats import in_bucket
 from ndbatch.sources.named import Container
+from ndbatch.text import a_type
 from ndbatch.views.agreement import JOINS
 from ndbatch.views.cache import cached
 from ndbatch.views.concatenate import concatenated
@@ -222,6 +224,13 @@ class View:
             return map(self.__getitem__, rows)
         return map(self._samples.getter(rows, "loop"), rows) if rows else iter(())
 
+    if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in VIEW_MEMBERS:
+                raise AttributeError(f"A View has no {name}. {VIEW_MEMBERS[name]}")
+            return object.__getattribute__(self, name)  # Its error may be a property's own.
+
     def __len__(self) -> int:
         return len(self._recipe.rows)
 
@@ -316,7 +325,7 @@ def concat(inputs: Iterable[Any], *, join: str | None = None) -> View:
     """
     one = hasattr(inputs, "shape") or isinstance(inputs, str | bytes | Mapping | set | frozenset)
     if one or not isinstance(inputs, Iterable):
-        raise TypeError(f"concat() got a {type(inputs).__name__}. Pass a list of inputs.")
+        raise TypeError(f"concat() got {a_type(inputs)}. Pass a list of inputs.")
     recipes = [as_recipe(each, title=f"Input {n} of concat()") for n, each in enumerate(inputs)]
     if not recipes:
         raise ValueError("concat() got no inputs. Pass at least one.")

@@ -13,6 +13,7 @@ from ndbatch.arrays import Array, unmasked
 from ndbatch.sources import Source
 from ndbatch.sources.memory import ArraySource
 from ndbatch.sources.outline import UNSTAMPED, Origin, Outline
+from ndbatch.text import a_type
 from ndbatch.views.derived import as_dense, source_of
 from ndbatch.views.index import on_axis
 from ndbatch.views.open import read
@@ -92,9 +93,7 @@ class _Mapped(Stored):
         except StopIteration as error:  # It would look like the end of the epoch.
             raise RuntimeError(f"{title} raised StopIteration") from error
         if isinstance(given, tuple) or not (isinstance(given, list) or hasattr(given, "__array__")):
-            raise TypeError(
-                f"{title} gave a {type(given).__name__}. Return one array: map once for each."
-            )
+            raise TypeError(f"{title} gave {a_type(given)}. Return one array: map once for each.")
         # A copy, since it may be an array that the function keeps.
         values = np.array(unmasked(f"The result of {self.name}", given), order="C")
         if values.shape[:1] != (count,):

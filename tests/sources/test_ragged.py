@@ -178,7 +178,7 @@ def test_bad_arguments_are_refused(options, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (([1, 2],), r"sequences\[0\] is a int"),
+        (([1, 2],), r"sequences\[0\] is an int"),
         (([["a"]],), "array of numbers"),
         (("ab",), "sequences is a str"),
         (([np.ones((1, 2)), np.ones((1, 3))],), "Only the first axis may differ"),

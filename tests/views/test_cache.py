@@ -95,7 +95,7 @@ def test_a_changed_source_replaces_its_copy(source, folder, rows):
     running, stale = NDArrayIter(old.cache(folder), None, 100), old.cache(folder)
     count = len(files(folder))
     write(source, -X[:rows])
-    with pytest.raises(OSError, match=r"or open_hdf5\(\) again"):
+    with pytest.raises(OSError, match=r"open_array\(\) again"):
         old.cache(folder)
     same(open_hdf5(source, "x").cache(folder).read(), -X[:rows])
     assert len(files(folder)) == count

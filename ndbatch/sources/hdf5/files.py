@@ -129,7 +129,10 @@ class Hdf5File(Container):
             words = printable(" ".join(str(error).split()))
             reason = os.strerror(error.errno) if error.errno else words
             if "signature not found" in words:
-                reason = "It is not an HDF5 file, nor .npy or .npz"
+                reason = (
+                    "It is not an HDF5 file, nor .npy or .npz. For a table of text, pass what "
+                    "pandas.read_csv(path) gives"
+                )
             if isinstance(error, BlockingIOError):
                 reason = "Another process has it open for writing"
             if "locking flag" in reason:
@@ -225,7 +228,7 @@ def unpicklable(title: str) -> TypeError:
     """Return the error for copying an iterator or a view over an h5py object."""
     return TypeError(
         f"{title} is in an open h5py file, so it cannot be pickled or deep-copied. Pass "
-        "open_hdf5(path, key) in its place."
+        "open_array(path, key) in its place."
     )
 
 
