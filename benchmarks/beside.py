@@ -22,6 +22,8 @@ from benchmarks.race import Setting
 
 _ROOT = Path(__file__).parent.parent
 _LEAST_RATIO = 0.9
+# An epoch of the first takes 0.2 most of an hour, and it cannot open the others.
+_NOT_BESIDE = {"larger", "remote", "patches"}
 
 
 def serve(name: str) -> None:
@@ -29,7 +31,7 @@ def serve(name: str) -> None:
     from benchmarks.workloads import WORKLOADS
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        work = WORKLOADS[name](Setting(Path(folder), 1, stack))
+        work = WORKLOADS[name](Setting(Path(folder), stack))
         it = stack.enter_context(work.build())
         epoch = work.timed(it)
         os.sync()
@@ -82,7 +84,7 @@ def main() -> int:
     worst = 1.0
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder)
-        for name in options.names or WORKLOADS:
+        for name in options.names or (name for name in WORKLOADS if name not in _NOT_BESIDE):
             found = []
             for _ in range(options.pairs):
                 found += ratios(name, [Path(folder), _ROOT], options.seconds)

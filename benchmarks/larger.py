@@ -14,11 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from benchmarks import data, limits
-from ndbatch import NDArrayIter, open_hdf5
-from ndbatch.machine import physical_bytes
+from benchmarks import limits
+from benchmarks.workloads.distant import larger_than_memory
+from ndbatch import NDArrayIter, open_array
 
 #: The float32 values in a row, and the rows in a chunk.
 SHAPES = {"narrow": (32, 256), "wide": (3072, 64)}
@@ -29,7 +27,7 @@ def epoch(path: Path, shuffle: Any, scratch_bytes: int | None) -> tuple[float, f
     """Return the seconds for all and for the first batch, each chunk's decodes, and the peak."""
     limits.drop_pages(path)
     with limits.peak_growth() as peak:
-        start, table = time.perf_counter(), open_hdf5(path, "x")
+        start, table = time.perf_counter(), open_array(path, "x")
         with NDArrayIter(
             table, None, 256, shuffle, "keep", seed=0, scratch_bytes=scratch_bytes
         ) as it:
@@ -52,19 +50,15 @@ def main() -> int:
     print(f"{head} peak, MB |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for width, chunk_rows in (SHAPES[name] for name in options.names or SHAPES):
-        # Small counts, which gzip shrinks to about a tenth, so that the disk has room for both.
-        x = np.random.default_rng(0).geometric(0.5, (42 * 256 * 3072 // width, width))
-        x, storage = x.astype(np.float32), {"chunks": (chunk_rows, width), "compression": "gzip"}
-        scale = round(options.times * physical_bytes() / x.nbytes)
         with tempfile.TemporaryDirectory() as folder:
-            path = data.written(Path(folder) / "x.h5", x, scale, **storage)
+            path, rows = larger_than_memory(Path(folder), width, chunk_rows, options.times)
             os.sync()
             by_chunks = epoch(path, "chunks", None)[0]
             seconds, first, chunks, peak = epoch(path, True, options.scratch_bytes)
-        ratio, decodes = by_chunks / seconds, chunks * chunk_rows / (scale * len(x))
+        ratio, decodes = by_chunks / seconds, chunks * chunk_rows / rows
         bold = "**" * (ratio < _AIM or peak > _BOUND)
         missed |= bool(bold)
-        cells = f"{4 * width:,} bytes, {chunk_rows} to a chunk | {scale * x.nbytes / 1e9:.0f}"
+        cells = f"{4 * width:,} bytes, {chunk_rows} to a chunk | {4 * width * rows / 1e9:.0f}"
         cells += f" | {by_chunks:.0f} | {seconds:.0f} | {bold}{ratio:.2f}{bold} | {first:.1f}"
         print(f"| {cells} | {decodes:.2f} | {peak / 1e6:.0f} |", flush=True)
     return int(missed)

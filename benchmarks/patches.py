@@ -9,91 +9,32 @@ import itertools
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
 from benchmarks import data, limits
+from benchmarks.race import Setting
 from benchmarks.scaling import Row, printed, wall
+from benchmarks.workloads import scans
 from ndbatch import NDArrayIter, concat, open_array
 
-_ROUNDS, _SIDE, _BATCH, _EPOCH = 5, 64, 4, 1000
-_SHAPES = [(192, 256, 224), (256, 200, 256), (160, 288, 240), (224, 224, 224)] * 2
-
-
-class _Scans:
-    """A torch dataset of random patches. Each worker keeps its files open, with a chunk cache."""
-
-    def __init__(self, paths: tuple[str, ...], count: int, cache_bytes: int) -> None:
-        self._paths, self._count, self._cache_bytes = paths, count, cache_bytes
-        self._open: list[Any] = []
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        if not self._open:
-            self._rng, cache = np.random.default_rng(), {"rdcc_nbytes": self._cache_bytes}
-            files = [h5py.File(path, rdcc_nslots=10_007, **cache) for path in self._paths]
-            self._open = [(file["raw"], file["label"]) for file in files]
-        raw, label = self._open[index % len(self._open)]
-        corner = self._rng.integers(np.subtract(raw.shape, _SIDE - 1)).tolist()
-        box = tuple(slice(low, low + _SIDE) for low in corner)
-        return raw[box], label[box]
-
-
-def _sliced(volumes: list[tuple[np.ndarray, np.ndarray]]) -> Iterator[Any]:
-    """Each patch is copied once, straight into its batch."""
-    rng = np.random.default_rng()
-    scans = rng.integers(len(volumes), size=_EPOCH)
-    corners = rng.integers(np.array([raw.shape for raw, _ in volumes])[scans] - _SIDE + 1)
-    drawn = zip(scans.tolist(), corners.tolist(), strict=True)
-    for _ in range(_EPOCH // _BATCH):
-        batch = [np.empty((_BATCH, *[_SIDE] * 3), each.dtype) for each in volumes[0]]
-        for place, (scan, (z, y, x)) in enumerate(itertools.islice(drawn, _BATCH)):
-            for out, volume in zip(batch, volumes[scan], strict=True):
-                out[place] = volume[z : z + _SIDE, y : y + _SIDE, x : x + _SIDE]
-        yield batch
+_ROUNDS = 5
 
 
 def volumes(folder: Path) -> Iterator[Row]:
-    import torch
-
-    rng, loaded = np.random.default_rng(0), []
-    for number, shape in enumerate(_SHAPES):
-        label = np.kron(rng.integers(4, size=np.divide(shape, 8).astype(int)), np.ones((8, 8, 8)))
-        loaded.append(
-            ((label * 50 + rng.integers(16, size=shape)).astype("f4"), label.astype("u1"))
-        )
-        with h5py.File(folder / f"{number}.h5", "w") as file:
-            for key, values in zip(("raw", "label"), loaded[-1], strict=True):
-                file.create_dataset(key, data=values, chunks=(32, 64, 64), compression=1)
-    chunks = sum(2 * int(np.prod(-(-np.array(shape) // (32, 64, 64)))) for shape in _SHAPES)
-    buffer_bytes = sum(each.nbytes for pair in loaded for each in pair) // 4
-    raw, label = (open_array(folder / "*.h5", key, axis=None) for key in ("raw", "label"))
-    patches = [each.patches((_SIDE,) * 3, stride=1) for each in (raw, label)]
-    with limits.peak_growth() as peak:
-        options = {"epoch_size": _EPOCH, "groups": "segments", "buffer_bytes": buffer_bytes}
-        it = NDArrayIter(*patches, _BATCH, True, **options)
-        wall(it.repeat(2))
-    # The workers' caches together have our buffer.
-    scans = _Scans(raw.paths, _EPOCH // 10, buffer_bytes // (2 * 2 * len(_SHAPES)))
-    loader = torch.utils.data.DataLoader(scans, _BATCH, num_workers=2, persistent_workers=True)
-    wall(loader)
-    by_h5py, by_numpy = [], []
-    for _ in range(_ROUNDS):
-        ours = wall(it)
-        by_numpy.append(wall(_sliced(loaded)) / ours)
-        by_h5py.append(10 * wall(loader) / ours)
-    work = "random 64³ patches with labels, from gzip volumes four times the buffer"
-    yield Row(work, "speed, over a torch `Dataset` of h5py on 2 workers", by_h5py, 5, False)
-    yield Row("the same", "speed, over numpy's slices of loaded volumes", by_numpy, 0.6, False)
-    yield Row(
-        "the same", "decodes of each chunk in 7 epochs", [it.stats()["chunks_decoded"] / chunks], 1
-    )
-    yield Row("the same", "peak, over the bound", [peak[0] / (1.25 * buffer_bytes + 32e6)], 1)
+    with ExitStack() as stack:
+        race = scans.patches(Setting(folder, stack))
+        with limits.peak_growth() as peak:
+            wall((it := race.build()).repeat(2))
+        for peer, aim in zip(race.peers, (5, 0.6), strict=True):
+            run = peer.runner()
+            ratios = [run() / wall(it) for _ in range(_ROUNDS)]
+            yield Row(race.work, f"speed, over {peer.name}", ratios, aim, False)
+    yield Row("the same", "decodes of each chunk", [it.stats()["chunks_decoded"] / scans.CHUNKS], 1)
+    yield Row("the same", "peak, over the bound", [peak[0] / (1.25 * race.buffer_bytes + 32e6)], 1)
 
 
 def weather(folder: Path) -> Iterator[Row]:

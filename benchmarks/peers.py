@@ -18,7 +18,7 @@ import scipy.sparse
 
 from benchmarks.race import Peer, Runner, sampled
 
-TORCH, EXPERT, GRAIN, MXNET = LIBRARIES = ("torch's loader", "torch, expert", "Grain", "MXNet")
+TORCH, EXPERT, GRAIN, MXNET = "torch's loader", "torch's loader, by batch", "Grain", "MXNet"
 MXNET_PYTHON = Path(os.environ.get("MXNET_PYTHON", ".venvs/oldest/bin/python"))
 ANNBATCH_PYTHON = Path(".venvs/annbatch/bin/python")
 #: What the peers' processes said of their own setting up, by peer.
@@ -55,7 +55,7 @@ def tuned_h5py(path: Path, cache_bytes: int) -> h5py.File:
     return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, fapl=access))
 
 
-def torch_usual(dataset: Any, size: int, aim: float | None = None, **options: Any) -> Peer:
+def torch_usual(dataset: Any, size: int, **options: Any) -> Peer:
     """torch's DataLoader as most people write it: a sample at a time."""
 
     def runner() -> Runner:
@@ -65,7 +65,7 @@ def torch_usual(dataset: Any, size: int, aim: float | None = None, **options: An
         on_disk = getattr(dataset, "on_disk", False)
         return sampled(lambda: loader, len(loader), loader.num_workers or 1, on_disk)
 
-    return Peer(TORCH, runner, aim)
+    return Peer(TORCH, runner)
 
 
 def torch_expert(dataset: Indexed, size: int, workers: int = 0) -> Peer:
@@ -112,10 +112,10 @@ def mxnet(stack: ExitStack, path: Callable[[], Path], size: int, cache_bytes: in
     return Peer(MXNET, lambda: _served(stack, MXNET_PYTHON, "mxnet", path(), size, cache_bytes))
 
 
-def annbatch(stack: ExitStack, path: Path, size: int, aim: float | None = None) -> Peer:
+def annbatch(stack: ExitStack, path: Path, size: int) -> Peer:
     """annbatch over its own copy of an .h5ad file. It shuffles runs of 512 rows."""
     runner = partial(_served, stack, ANNBATCH_PYTHON, "annbatch", path, size)
-    return Peer("annbatch on its own copy", runner, aim)
+    return Peer("annbatch on its own copy (a weaker shuffle)", runner)
 
 
 def _served(stack: ExitStack, python: Path, library: str, *arguments: Any) -> Runner | None:

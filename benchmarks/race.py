@@ -17,31 +17,27 @@ Runner = Callable[[], float]
 _SAMPLE_SECONDS = 0.5
 _SLOW_SECONDS = 3.0
 _SPIN_SECONDS = 0.03
-# A peer leaves the race once it has had this long. One that is close to us, or has an aim, stays
-# for longer, and for some rounds at least: 3 if it has had a long time by then.
+# A peer leaves the race once it has had this long. One that is close to us stays for longer, and
+# for some rounds at least: 3 if it has had a long time by then.
 _PEER_SECONDS, _CLOSE_SECONDS, _LONG_SECONDS = 1.0, 3.0, 8.0
 _CLOSE_RATIO, _LEAST_ROUNDS, _MOST_ROUNDS = 3, 5, 41
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Where files go, how many times the usual rows there are, and what is closed afterwards."""
+    """Where files go, and what is closed afterwards."""
 
     folder: Path
-    scale: int
     stack: ExitStack
 
 
 @dataclass(frozen=True)
 class Peer:
-    """What we race against, with the least ratio that we aim for, if there is one."""
+    """What we race against."""
 
     name: str
     #: Sets it up. It gives `None` for a library that is not installed.
     runner: Callable[[], Runner | None]
-    aim: float | None = None
-    #: False for a yardstick that nobody could train with, or that is ndbatch itself.
-    rival: bool = True
     #: Whether its threads spin after their work, on a core that the next runner may need.
     spins: bool = False
 
@@ -52,16 +48,14 @@ class Race:
 
     work: str
     rows: int
-    #: Builds our iterator. It takes `num_workers` where `threads` or `waits` is set.
+    #: Builds our iterator.
     build: Callable[..., Any]
     peers: list[Peer]
     #: How our iterator is timed, if not by a plain epoch.
     ours: Callable[[Any], Runner] | None = None
     buffer_bytes: int | None = None
-    #: Whether to race it on two threads against itself on none.
-    threads: bool = True
-    #: Whether to measure how long a loop with work of its own waits.
-    waits: bool = False
+    #: Whether an epoch takes minutes, so that it is run once, and nothing warms up.
+    once: bool = False
 
     def timed(self, it: Any) -> Runner:
         """Return the runner for an iterator that `build` made."""
@@ -78,6 +72,16 @@ def whole(epoch: Epochs) -> Runner:
         return time.perf_counter() - start
 
     return run
+
+
+def first_epoch(build: Callable[[], Any]) -> Callable[[Any], Runner]:
+    """Return a `Race.ours` that builds a new iterator for each epoch, inside the timing."""
+
+    def loop() -> None:
+        with build() as it:
+            whole(lambda: it)()
+
+    return lambda _: clocked(loop)
 
 
 def clocked(loop: Callable[[], object]) -> Runner:
@@ -112,9 +116,7 @@ def sampled(epoch: Epochs, batches: int, workers: int = 1, on_disk: bool = False
     return run
 
 
-def run(
-    ours: Runner, others: dict[Peer, Runner], least: int = _LEAST_ROUNDS
-) -> tuple[list[float], dict[Peer, list[float]]]:
+def run(ours: Runner, others: dict[Peer, Runner]) -> tuple[list[float], dict[Peer, list[float]]]:
     """Return our seconds in each round, and our speed over each peer's.
 
     The runners take turns, so that a change in the machine's speed falls on all of them.
@@ -122,10 +124,10 @@ def run(
     times, ratios, spent = [], {peer: [] for peer in others}, dict.fromkeys(others, 0.0)
 
     def stays(peer: Peer) -> bool:
-        close = min(ratios[peer]) < max(_CLOSE_RATIO, 1.5 * (peer.aim or 0))
-        if close and len(times) < (least if spent[peer] < _LONG_SECONDS else min(least, 3)):
+        close = min(ratios[peer]) < _CLOSE_RATIO
+        if close and len(times) < (_LEAST_ROUNDS if spent[peer] < _LONG_SECONDS else 3):
             return True
-        return spent[peer] < (_CLOSE_SECONDS if close or peer.aim else _PEER_SECONDS)
+        return spent[peer] < (_CLOSE_SECONDS if close else _PEER_SECONDS)
 
     racing = list(others)
     while racing and len(times) < _MOST_ROUNDS:
@@ -137,24 +139,3 @@ def run(
             spent[peer] += time.perf_counter() - start + times[-1]
         racing = list(filter(stays, racing))
     return times, ratios
-
-
-def waiting_share(batches: Iterable[object], step_seconds: float, seconds: float) -> float:
-    """Return the share of `seconds` that a loop waits for data, after its first second.
-
-    Its step sleeps, as one on a GPU does. Short steps are slept several at a time.
-    """
-    start, owed, waited = time.perf_counter(), 0.0, 0.0
-    asked, counted_from = start, None
-    for _ in batches:
-        got = time.perf_counter()
-        if got - start > 1:
-            counted_from = counted_from or max(asked, start + 1)
-            waited += got - max(asked, counted_from)
-            if got - counted_from > seconds:
-                return waited / (got - counted_from)
-        if (owed := owed + step_seconds) > 0.002:
-            time.sleep(owed)
-            owed -= time.perf_counter() - got
-        asked = time.perf_counter()
-    raise ValueError("The batches ran out.")

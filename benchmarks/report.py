@@ -1,4 +1,4 @@
-"""The tables and the chart of `docs/performance.md`, and the README's rows of them."""
+"""The manual's tables and chart of speed."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from benchmarks.aims import LEAST_WITH_THREADS, MOST_WAITING, Result, strongest
-from benchmarks.peers import LIBRARIES
-from benchmarks.workloads import GROUPS, HEADLINES
+from benchmarks.workloads import HEADLINES, MAIN, OTHERS
+
+Result = dict[str, Any]
 
 _VERSIONS = "numpy scipy h5py anndata zarr tensorstore datasets torch jax grain"
 _LEAD = ("work", "usual loop", ">ratio", "strongest peer", ">ratio")
@@ -29,121 +30,45 @@ def machine() -> str:
 
 def summary(result: Result) -> str:
     """Return all that was measured of one workload, for a terminal."""
-    lines = [
-        f"{_rounded(result['rate'])} rows/s, first batch in {result['first'] * 1000:,.0f} ms, "
-        f"peak {result['peak'] / 1e6:.0f} MB"
-        + (f", waits {result['waits']:.0%}" if "waits" in result else ""),
-        *result["said"].values(),
-    ]
-    races = [(peer["name"], peer["ratio"]) for peer in result["peers"]]
-    races += [("(2 threads over none)", result["threads"])] if "threads" in result else []
-    for name, (low, median, high) in races:
-        lines.append(f"{_times(median):>6} ({_times(low)} to {_times(high)})  {name}")
+    lines = [f"{_rounded(result['rate'])} rows/s, peak {result['peak'] / 1e6:.0f} MB"]
+    lines += result["said"].values()
+    for peer in result["peers"]:
+        low, median, high = map(_times, peer["ratio"])
+        lines.append(f"{median:>7} ({low} to {high})  {peer['name']}")
     return "\n".join(f"  {line}" for line in lines)
 
 
-def write(results: dict[str, Result], tenfold: list[Result]) -> None:
+def write(results: dict[str, Result]) -> None:
     """Replace the pages' tables, and draw the chart."""
-    every, lead = list(results.values()), []
-    raced = [results[name] for names in GROUPS.values() for name in names]
-    for group, names in GROUPS.items():
-        lead += [[f"*{group}*", "", "", "", ""], *(_lead_row(results[name]) for name in names)]
-    worst = min(raced, key=lambda result: strongest(result)["ratio"][1])
-    chosen = [r for name, r in results.items() if name in HEADLINES or r is worst]
-    said = [(r["work"], r["said"].get("annbatch")) for r in every]
-    tables = {
-        "lead": _table(_LEAD, lead),
-        "libraries": _libraries(raced),
-        "others": _others(every, raced),
-        "conversion": "\n".join(f"- {work}: {text}." for work, text in said if text),
-        "memory": _memory(every),
-        "first": _table(
-            ("work", ">first batch, ms", ">rows a second after it"),
-            ([r["work"], f"{r['first'] * 1000:,.0f}", _rounded(r["rate"])] for r in raced),
-        ),
-        "threads": _threads(every),
-        "tenfold": _tenfold(tenfold),
-        "machine": machine(),
-    }
-    _replace(Path("docs/performance.md"), tables)
-    _replace(Path("README.md"), {"lead": _table(_LEAD, (_lead_row(r, False) for r in chosen))})
-    _draw(raced, Path("docs/performance.svg"))
+
+    def lead(names: Iterable[str]) -> str:
+        return _table(_LEAD, (_lead_row(results[name]) for name in names))
+
+    rows = (
+        [r["work"], _rounded(r["rate"]), f"{r['peak'] / 1e6:.0f}", f"{r['allowed'] / 1e6:.0f}"]
+        for r in map(results.get, MAIN)
+        if r["allowed"]
+    )
+    memory = _table(("work", ">rows a second", ">peak, MB", ">the bound"), rows)
+    _replace(Path("README.md"), {"speed": lead(HEADLINES)})
+    _replace(Path("docs/performance.md"), {"speed": lead(MAIN)})
+    others = {"others": lead(OTHERS), "memory": memory, "machine": machine()}
+    _replace(Path("docs/internals/benchmarks.md"), others)
+    _draw([results[name] for name in MAIN], Path("docs/pictures/speed.svg"))
 
 
-def _lead_row(result: Result, aims: bool = True) -> list[str]:
-    usual, best = result["peers"][0], strongest(result)
-    other = ["the same", ""] if best is usual else [best["name"], _ratio(best, aims)]
-    return [result["work"], usual["name"], _ratio(usual, aims), *other]
+def _strongest(result: Result) -> Result:
+    return min(result["peers"], key=lambda peer: peer["ratio"][1])
 
 
-def _unlisted(result: Result) -> list[Result]:
-    """Return the peers that the first table does not show."""
-    return [peer for peer in result["peers"][1:] if peer is not strongest(result)]
-
-
-def _libraries(results: list[Result]) -> str:
-    rows = []
-    for result in results:
-        found = {peer["name"]: _ratio(peer, False) for peer in result["peers"]}
-        if any(peer["name"] in LIBRARIES for peer in _unlisted(result)):
-            rows.append([result["work"], *(found.get(name, "") for name in LIBRARIES)])
-    return _table(("work", *(f">{name}" for name in LIBRARIES)), rows)
-
-
-def _others(results: list[Result], raced: list[Result]) -> str:
-    rows = [
-        [result["work"], peer["name"], _ratio(peer)]
-        for result in results
-        for peer in (_unlisted(result) if result in raced else result["peers"])
-        if peer["name"] not in LIBRARIES and peer["aim"]
-    ]
-    return _table(("work", "against", ">ratio"), rows)
-
-
-def _memory(results: list[Result]) -> str:
-    rows = [[result["work"], *_peak(result)] for result in results if result["allowed"]]
-    return _table(("work", ">peak, MB", ">allowed"), rows)
-
-
-def _threads(results: list[Result]) -> str:
-    rows = []
-    for result in results:
-        ratio, waits = result.get("threads", [None] * 3)[1], result.get("waits")
-        cells = [
-            "" if ratio is None else _bold(_times(ratio), ratio < LEAST_WITH_THREADS),
-            "" if waits is None else _bold(f"{waits:.0%}", waits >= MOST_WAITING),
-        ]
-        rows += [[result["work"], *cells]] * any(cells)
-    return _table(("work", ">two threads over none", ">a busy loop waits"), rows)
-
-
-def _tenfold(results: list[Result]) -> str:
-    rows = []
-    for result in results:
-        best, (peak, allowed) = strongest(result), _peak(result)
-        first, memory = f"{result['first'] * 1000:,.0f}", peak + f" ({allowed})" * bool(allowed)
-        rows.append([result["work"], best["name"], _ratio(best, False), first, memory])
-    return _table(("work", "against", ">ratio", ">first batch, ms", ">peak MB (allowed)"), rows)
-
-
-def _peak(result: Result) -> list[str]:
-    peak, allowed = result["peak"], result["allowed"]
-    text = _bold(f"{peak / 1e6:.0f}", bool(allowed) and peak > allowed)
-    return [text, f"{allowed / 1e6:.0f}" if allowed else ""]
-
-
-def _ratio(peer: Result, with_aim: bool = True) -> str:
-    """A ratio is bold if it is under its aim or, where none is shown, if it is a loss."""
-    ratio, aim = peer["ratio"][1], peer["aim"] if with_aim else None
-    return _bold(_times(ratio), ratio < (aim or 1)) + (f" (aim {aim:g})" if aim else "")
-
-
-def _bold(text: str, bold: bool) -> str:
-    return f"**{text}**" if bold else text
+def _lead_row(result: Result) -> list[str]:
+    usual, best = result["peers"][0], _strongest(result)
+    other = ["the same", ""] if best is usual else [best["name"], _times(best["ratio"][1])]
+    return [result["work"], usual["name"], _times(usual["ratio"][1]), *other]
 
 
 def _times(ratio: float) -> str:
-    return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.1f}" if ratio >= 3 else f"{ratio:.2f}"
+    return _rounded(ratio) if ratio >= 10 else f"{ratio:.1f}" if ratio >= 3 else f"{ratio:.2f}"
 
 
 def _rounded(rate: float) -> str:
@@ -169,10 +94,10 @@ def _draw(results: list[Result], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    figure, places = Figure(figsize=(8, 9), layout="constrained"), range(len(results))
+    figure, places = Figure(figsize=(8, 5), layout="constrained"), range(len(results))
     axes = figure.subplots()
     usual = [result["peers"][0]["ratio"][1] for result in results]
-    best = [strongest(result)["ratio"][1] for result in results]
+    best = [_strongest(result)["ratio"][1] for result in results]
     axes.hlines(places, best, usual, "lightgray", zorder=1)
     axes.scatter(usual, places, c="white", edgecolors="C0", label="the usual loop", zorder=2)
     axes.scatter(best, places, 18, "C3", label="the strongest peer", zorder=3)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from benchmarks import data, limits, peers
 from benchmarks.race import Setting, whole
 from benchmarks.workloads.files import backed_h5ad
-from ndbatch import NDArrayIter, open_hdf5
+from ndbatch import NDArrayIter, open_array
 
 _ROUNDS = 5
 
@@ -43,7 +43,7 @@ cpu, wall = partial(spent, time.process_time), partial(spent, time.perf_counter)
 def tables(folder: Path) -> Iterator[Row]:
     x, storage = data.table(), {"chunks": (256, 32), "compression": "gzip"}
     small, large = (
-        open_hdf5(data.written(folder / f"{n}.h5", x, n, **storage), "x") for n in (1, 10)
+        open_array(data.written(folder / f"{n}.h5", x, n, **storage), "x") for n in (1, 10)
     )
 
     def ours(table: Any, **options: Any) -> NDArrayIter:
@@ -74,12 +74,12 @@ def tables(folder: Path) -> Iterator[Row]:
 
 def cells(folder: Path) -> Iterator[Row]:
     with ExitStack() as stack:
-        path, stored = backed_h5ad("gzip", 128, Setting(folder, 1, stack))
+        path, stored = backed_h5ad("gzip", 128, Setting(folder, stack))
         annbatch, first, later = peers.annbatch(stack, path, 128).runner(), [], []
         if annbatch is None:
             raise SystemExit("annbatch is not installed. Run this with `make scaling`.")
         for _ in range(_ROUNDS):
-            given = open_hdf5(path, "X"), stored.y, 128, True, "keep"
+            given = open_array(path, "X"), stored.y, 128, True, "keep"
             with NDArrayIter(*given, buffer_bytes=stored.nbytes // 4) as it:
                 for ratios in (first, later):
                     ratios.append(annbatch() / whole(partial(iter, it))())

@@ -105,7 +105,7 @@ def races(at: Setting) -> Iterator[tuple[str, list[str], Round, float]]:
     peers = ["the plain iterator in that trainer's loop", "the plain iterator in a bare loop"]
     for name, under in {"Lightning": under_lightning, "accelerate": under_accelerate}.items():
         (folder := at.folder / name).mkdir()
-        yield f"gzip table, {name}", peers, door(under, Setting(folder, 1, at.stack)), _DOOR_AIM
+        yield f"gzip table, {name}", peers, door(under, Setting(folder, at.stack)), _DOOR_AIM
 
 
 def main() -> int:
@@ -116,7 +116,7 @@ def main() -> int:
     logging.disable(logging.INFO)
     print("| work | against | ratio (quartiles) | aim |\n|---|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        for work, peers, timed, aim in races(Setting(Path(folder), 1, stack)):
+        for work, peers, timed, aim in races(Setting(Path(folder), stack)):
             timed()
             columns = zip(*(timed() for _ in range(rounds)), strict=True)
             for peer, ratios in zip(peers, columns, strict=True):

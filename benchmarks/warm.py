@@ -59,7 +59,7 @@ def main() -> int:
     missed = False
     for name in _NAMES:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            race = WORKLOADS[name](Setting(Path(folder), 1, stack))
+            race = WORKLOADS[name](Setting(Path(folder), stack))
             epoch = race.timed(stack.enter_context(race.build()))
             os.sync()
             epoch()

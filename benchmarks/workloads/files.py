@@ -13,12 +13,12 @@ import numpy as np
 
 import ndbatch
 from benchmarks import data, loops, peers
-from benchmarks.limits import inflate_seconds
 from benchmarks.peers import Indexed
-from benchmarks.race import Peer, Race, Runner, Setting, sampled, whole
+from benchmarks.race import Peer, Race, Setting, first_epoch, sampled, whole
 
 _WORKERS = len(os.sched_getaffinity(0))
-_SORTED, _ROW_BY_ROW, _SCANS = "`d[np.sort(rows)]`", "h5py, row by row", "four scans"
+_SORTED, _ROW_BY_ROW, _SCANS = "h5py, a batch at a time", "h5py, a row at a time", "four scans"
+_EPOCHS = {True: "first epoch", False: "later epochs"}
 _GZIP_TABLE = {"chunks": (256, 32), "compression": "gzip"}
 
 
@@ -29,30 +29,39 @@ class _Stored:
         self.source, self.nbytes, self.size, self.at = source, nbytes, size, at
         self.y = data.labels(source.shape[0])
 
-    def race(self, work: str, others: list[Peer], shuffle: Any = True, waits: bool = False) -> Race:
+    def race(self, work: str, others: list[Peer], shuffle: Any = True, first: bool = False) -> Race:
+        """Race a `first` epoch, with the building of the iterator, or else a later one."""
         given, room = (self.source, self.y, self.size, shuffle, "keep"), self.nbytes // 4
         build = partial(ndbatch.NDArrayIter, *given, buffer_bytes=room)
-        return Race(work, len(self.y), build, others, buffer_bytes=room, waits=waits)
+        return Race(work, len(self.y), build, others, first_epoch(build) if first else None, room)
 
-    def by_batch(self, name: str, read: Any, aim: float | None = None) -> Peer:
+    def by_batch(self, name: str, read: Any) -> Peer:
         """The usual loop, which reads each batch by itself."""
         count, read = len(self.y), self._labelled(read).read
         batches = -(-count // self.size)
         run = sampled(lambda: map(read, peers.shuffled(count, self.size)), batches, on_disk=True)
-        return Peer(name, lambda: run, aim)
+        return Peer(name, lambda: run)
 
-    def scans(self, read: Any, aim: float | None = None, name: str = _SCANS) -> Peer:
-        return Peer(name, lambda: whole(partial(loops.four_scans, read, self.y, self.size)), aim)
+    def scans(self, read: Any, name: str = _SCANS) -> Peer:
+        return Peer(name, lambda: whole(partial(loops.four_scans, read, self.y, self.size)))
 
-    def decoded_copy(self) -> Peer:
-        """What our scratch file is, written by hand. Making the copy is not timed."""
+    def decoded_copy(self, first: bool = False) -> Peer:
+        """What our scratch file is, written by hand. Making it is timed only in a `first` epoch."""
 
-        def runner() -> Runner:
-            np.save(path := self.at.folder / "decoded.npy", self.source[...])
-            x, y = np.asarray(np.load(path, mmap_mode="r")), self.y
-            return whole(lambda: ((x.take(r, 0), y[r]) for r in peers.shuffled(len(y), self.size)))
+        def mapped() -> np.ndarray:
+            with open(path := self.at.folder / "decoded", "wb") as file:
+                for rows in loops.slices([self.source], self.nbytes, self.source.chunks[0]):
+                    file.write(rows)
+            return np.asarray(np.memmap(path, self.source.dtype, "r", shape=self.source.shape))
 
-        return Peer("`np.memmap` of a decoded copy", runner)
+        def epoch(x: np.ndarray) -> Any:
+            return ((x.take(rows, 0), self.y[rows]) for rows in peers.shuffled(len(x), self.size))
+
+        if first:
+            return Peer(
+                "decoding to a file, then `np.memmap`", lambda: whole(lambda: epoch(mapped()))
+            )
+        return Peer("`np.memmap` of a decoded copy", lambda: whole(partial(epoch, mapped())))
 
     def libraries(self, read: Any, **usual: Any) -> list[Peer]:
         """torch has a worker for each core, and Grain none, since its threads share h5py's lock."""
@@ -74,23 +83,26 @@ class _Dense(_Stored):
     """An HDF5 dataset, opened with a chunk cache as large as our buffer."""
 
     def __init__(self, x: np.ndarray, size: int, at: Setting, **storage: Any) -> None:
-        self.path, nbytes = data.written(at.folder / "x.h5", x, at.scale, **storage), x.nbytes
-        file = at.stack.enter_context(peers.tuned_h5py(self.path, nbytes * at.scale // 4))
-        super().__init__(file["x"], nbytes * at.scale, size, at)
+        self.path, nbytes = data.written(at.folder / "x.h5", x, 1, **storage), x.nbytes
+        file = at.stack.enter_context(peers.tuned_h5py(self.path, nbytes // 4))
+        super().__init__(file["x"], nbytes, size, at)
 
-    def usual(self, name: str, read: Any, aim: float) -> list[Peer]:
+    def usual(self, name: str, read: Any) -> list[Peer]:
         mxnet = peers.mxnet(self.at.stack, lambda: self.path, self.size, self.nbytes // 4)
-        return [self.by_batch(name, read, aim), *self.libraries(read), mxnet]
+        return [self.by_batch(name, read), *self.libraries(read), mxnet]
 
-    def four_scans(self, aim: float | None = None) -> Peer:
+    def four_scans(self) -> Peer:
         plain = _uncached(self.path, self.at)["x"]
-        return self.scans(partial(loops.slices, [plain], self.nbytes, plain.chunks[0]), aim)
+        return self.scans(partial(loops.slices, [plain], self.nbytes, plain.chunks[0]))
 
-    def in_order(self, aim: float) -> list[Peer]:
+    def in_order(self) -> list[Peer]:
         plain = _uncached(self.path, self.at)["x"]
         by_batch = whole(partial(loops.sliced, self.source, self.y, self.size))
         scan = whole(partial(loops.scan, plain, self.y, self.size))
-        return [Peer("a slice a batch", lambda: by_batch), Peer("one scan", lambda: scan, aim)]
+        return [
+            Peer("a slice a batch (no shuffle)", lambda: by_batch),
+            Peer("one scan (no shuffle)", lambda: scan),
+        ]
 
 
 def _uncached(path: Path, at: Setting) -> h5py.File:
@@ -98,78 +110,52 @@ def _uncached(path: Path, at: Setting) -> h5py.File:
     return at.stack.enter_context(peers.tuned_h5py(shutil.copy(path, at.folder / "copy.h5"), 0))
 
 
-def _blosc(at: Setting) -> _Dense:
-    import hdf5plugin
-
-    return _Dense(data.table(), 256, at, chunks=(256, 32), **hdf5plugin.Blosc())
-
-
 def contiguous(at: Setting) -> Race:
     table = _Dense(data.table(), 256, at)
     x, y = loops.mapped(table.source), table.y
     run = whole(lambda: ((x.take(rows, 0), y[rows]) for rows in peers.shuffled(len(y), 256)))
-    others = [*table.usual(_SORTED, loops.sorted_rows, 50), Peer("`np.memmap`", lambda: run)]
-    return table.race("HDF5 table", others)
+    others = [*table.usual(_SORTED, loops.sorted_rows), Peer("`np.memmap`", lambda: run)]
+    return table.race("uncompressed HDF5 table", others)
 
 
-def gzip_table(at: Setting) -> Race:
+def gzip_table(first: bool, at: Setting) -> Race:
     table = _Dense(data.table(), 256, at, **_GZIP_TABLE)
     others = [
-        *table.usual(_SORTED, loops.sorted_rows, 40),
-        table.four_scans(2.2),
-        table.decoded_copy(),
+        *table.usual(_SORTED, loops.sorted_rows),
+        table.four_scans(),
+        table.decoded_copy(first),
     ]
-    return table.race("gzip table", others, waits=True)
+    return table.race(f"gzip HDF5 table, {_EPOCHS[first]}", others, first=first)
 
 
 def gzip_by_chunks(at: Setting) -> Race:
     table = _Dense(data.table(), 128, at, **_GZIP_TABLE, shuffle=True)
-
-    def inflating() -> Runner:
-        seconds = inflate_seconds(table.path, "x")
-        return lambda: seconds
-
-    limit = Peer("only inflating each chunk once, on all cores", inflating, 0.6, rival=False)
-    return table.race('gzip table, `"chunks"`', [*table.in_order(1.2), limit], "chunks", True)
-
-
-def blosc_table(at: Setting) -> Race:
-    table = _blosc(at)
-    others = [
-        table.by_batch(_SORTED, loops.sorted_rows),
-        table.four_scans(1.2),
-        table.decoded_copy(),
-    ]
-    return table.race("blosc table", others)
-
-
-def blosc_in_order(at: Setting) -> Race:
-    return (table := _blosc(at)).race("blosc table, unshuffled", table.in_order(0.9), False)
+    return table.race('gzip HDF5 table, `"chunks"`', table.in_order(), "chunks")
 
 
 def gzip_images(at: Setting) -> Race:
     images = _Dense(data.images(), 128, at, chunks=(1, 3, 64, 64), compression="gzip")
     inflating = whole(loops.inflating(images.source, images.y, 128))
-    others = images.usual(_ROW_BY_ROW, loops.row_by_row, 2)
-    others.append(Peer("`pread` and libdeflate", lambda: inflating, 1))
-    return images.race("gzip images, a row a chunk", others, waits=True)
+    others = images.usual(_ROW_BY_ROW, loops.row_by_row)
+    others.append(Peer("`pread` and libdeflate", lambda: inflating))
+    return images.race("gzip HDF5 images, one to a chunk", others)
 
 
 def gzip_images_auto(at: Setting) -> Race:
     images = _Dense(data.images(), 128, at, chunks=True, compression="gzip")
     others = [
-        images.by_batch(_SORTED, loops.sorted_rows, 10),
+        images.by_batch(_SORTED, loops.sorted_rows),
         images.four_scans(),
         images.decoded_copy(),
     ]
-    return images.race("gzip images, `chunks=True`", others, waits=True)
+    return images.race("gzip HDF5 images, `chunks=True`, later epochs", others)
 
 
 def backed_h5ad(compression: str | None, size: int, at: Setting) -> tuple[Path, Any]:
     """Write an .h5ad file, and return it with what races over its backed matrix."""
     import anndata
 
-    matrix, path = data.sparse(50_000 * at.scale, 500), at.folder / "x.h5ad"
+    matrix, path = data.sparse(50_000, 500), at.folder / "x.h5ad"
     anndata.AnnData(matrix).write_h5ad(path, compression=compression)
     nbytes = matrix.data.nbytes + matrix.indices.nbytes
     # Each of the two arrays gets such a cache.
@@ -177,18 +163,19 @@ def backed_h5ad(compression: str | None, size: int, at: Setting) -> tuple[Path, 
     return path, _Stored(anndata.io.sparse_dataset(file["X"]), nbytes, size, at)
 
 
-def h5ad(work: str, compression: str | None, aim: float, at: Setting) -> Race:
+def h5ad(compression: str | None, first: bool, at: Setting) -> Race:
     import anndata
 
     path, cells = backed_h5ad(compression, 128, at)
     plain = anndata.io.sparse_dataset(_uncached(path, at)["X"])
     others = [
-        cells.by_batch("anndata, backed", loops.sorted_rows, aim),
+        cells.by_batch("anndata, a batch at a time", loops.sorted_rows),
         *cells.libraries(loops.sorted_rows, collate_fn=peers.stacked_sparse),
         cells.scans(partial(loops.slices, [plain], cells.nbytes)),
         peers.annbatch(at.stack, path, 128),
     ]
-    return cells.race(work, others, waits=bool(compression))
+    work = f"gzip .h5ad, {_EPOCHS[first]}" if compression else "uncompressed .h5ad"
+    return cells.race(work, others, first=first)
 
 
 def zarr_table(at: Setting) -> Race:
@@ -207,13 +194,13 @@ def zarr_table(at: Setting) -> Race:
             yield from loops.sliced(store[rows].read().result(), table.y[rows], 256)
 
     others = [
-        table.by_batch("`oindex[np.sort(rows)]`", lambda source, rows: source.oindex[rows]),
-        table.scans(partial(loops.slices, [array], x.nbytes, 256), 1),
+        table.by_batch("zarr, a batch at a time", lambda source, rows: source.oindex[rows]),
+        table.scans(partial(loops.slices, [array], x.nbytes, 256)),
         table.scans(scan, name="tensorstore, four scans"),
         Peer("tensorstore, a quarter at a time", lambda: whole(by_quarter)),
         table.decoded_copy(),
     ]
-    return table.race("zarr table", others)
+    return table.race("zarr table, later epochs", others)
 
 
 def variable_length(at: Setting) -> Race:
@@ -224,8 +211,10 @@ def variable_length(at: Setting) -> Race:
     stored = _Stored(dataset, sum(row.nbytes for row in rows), 64, at)
     read = partial(loops.slices, [dataset], stored.nbytes)
     scans = whole(lambda: ((loops.padded(x), y) for x, y in loops.four_scans(read, stored.y, 64)))
-    usual = stored.by_batch(f"{_SORTED}, padded", lambda d, own: loops.padded(d[own]), 1.5)
-    return stored.race("variable-length rows", [usual, Peer(_SCANS, lambda: scans)])
+    usual = stored.by_batch(f"{_SORTED}, padded", lambda d, own: loops.padded(d[own]))
+    return stored.race(
+        "variable-length HDF5 rows, later epochs", [usual, Peer(_SCANS, lambda: scans)]
+    )
 
 
 def many_files(at: Setting) -> Race:
@@ -242,5 +231,5 @@ def many_files(at: Setting) -> Race:
 
     table = _Stored(ndbatch.open_hdf5(at.folder / "*.h5", "x"), x.nbytes, 256, at)
     maps = partial(loops.slices, list(map(loops.mapped, datasets)), x.nbytes)
-    others = [table.by_batch(_ROW_BY_ROW, read), table.scans(maps, 0.8, f"{_SCANS} of memory maps")]
+    others = [table.by_batch(_ROW_BY_ROW, read), table.scans(maps, f"{_SCANS} of memory maps")]
     return table.race("the table in 500 files", others)

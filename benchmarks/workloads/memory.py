@@ -48,7 +48,7 @@ def _in_blocks(x: np.ndarray, y: np.ndarray, size: int, step: Any = None) -> Any
     return last
 
 
-def _index_select(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = None) -> Peer:
+def _index_select(x: np.ndarray, y: np.ndarray, size: int) -> Peer:
     def runner() -> Runner:
         import torch
 
@@ -60,17 +60,21 @@ def _index_select(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = N
 
         return clocked(loop)
 
-    return Peer("`index_select` on 2 threads", runner, aim, spins=True)
+    return Peer("`index_select` on 2 threads", runner, spins=True)
 
 
-def tensor_peers(x: np.ndarray, y: np.ndarray, size: int, aim: float | None = None) -> list[Peer]:
+def tensor_peers(x: np.ndarray, y: np.ndarray, size: int) -> list[Peer]:
     """torch's loader as most write it and as its expert would, and torch with no loader."""
     import torch
 
     xs, ys = torch.from_numpy(x), torch.from_numpy(y)
     by_batch = Indexed(len(x), lambda rows: (xs.index_select(0, rows), ys.index_select(0, rows)))
-    usual = peers.torch_usual(torch.utils.data.TensorDataset(xs, ys), size, aim)
+    usual = peers.torch_usual(torch.utils.data.TensorDataset(xs, ys), size)
     return [usual, peers.torch_expert(by_batch, size), _index_select(x, y, size)]
+
+
+def _converted(convert: Any, x: np.ndarray, y: np.ndarray) -> Any:
+    return convert(x), convert(y)
 
 
 def dense(
@@ -79,10 +83,9 @@ def dense(
     size: int,
     at: Setting,
     backend: str = "numpy",
-    block_aim: float | None = None,
 ) -> Race:
-    x = np.concatenate([make()] * at.scale)
-    y, step, ours, aim = data.labels(len(x)), None, None, 1.0
+    x = make()
+    y, step, ours = data.labels(len(x)), None, None
 
     def finished(batch: Any) -> None:
         for array in batch if backend == "jax" else ():
@@ -109,17 +112,17 @@ def dense(
 
             return clocked(loop)
 
-        step, aim = lambda a, b: (asarray(a), asarray(b)), 1.5
+        step = partial(_converted, asarray)
         libraries = [peers.grain(Indexed(len(x), read), size)]
     elif backend == "torch":
         from torch import from_numpy
 
-        step, aim = lambda a, b: (from_numpy(a), from_numpy(b)), 0.9
+        step = partial(_converted, from_numpy)
         libraries = tensor_peers(x, y, size)
     else:
         libraries = [*tensor_peers(x, y, size), peers.grain(Indexed(len(x), read), size)]
         libraries.append(peers.mxnet(at.stack, saved, size))
-    by_hands = [Peer(_TAKE, by_hand(_take), aim), Peer(_BLOCKS, by_hand(_in_blocks), block_aim)]
+    by_hands = [Peer(_TAKE, by_hand(_take)), Peer(_BLOCKS, by_hand(_in_blocks))]
     return Race(work, len(x), _ours(x, y, size, backend=backend), by_hands + libraries, ours)
 
 
@@ -127,12 +130,14 @@ def images_on_threads(at: Setting) -> Race:
     y = data.labels(len(x := data.images()))
     others = [
         Peer(_TAKE, lambda: clocked(partial(_take, x, y, 128))),
-        _index_select(x, y, 128, 0.95),
+        _index_select(x, y, 128),
     ]
-    return Race("images, `num_workers=2`", len(x), _ours(x, y, 128, num_workers=2), others)
+    return Race(
+        "images in memory, `num_workers=2`", len(x), _ours(x, y, 128, num_workers=2), others
+    )
 
 
-def transformed(work: str, size: int, aim: float, at: Setting) -> Race:
+def transformed(work: str, size: int, at: Setting) -> Race:
     y = data.labels(len(x := data.table()))
 
     def doubled(arrays: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +150,7 @@ def transformed(work: str, size: int, aim: float, at: Setting) -> Race:
             _a, _b = x.take(rows, 0) * 2, y.take(rows)
 
     in_blocks = clocked(partial(_in_blocks, x, y, size, lambda a, b: (a * 2, b)))
-    others = [Peer(_TAKE, lambda: clocked(by_hand), aim), Peer(_BLOCKS, lambda: in_blocks)]
+    others = [Peer(_TAKE, lambda: clocked(by_hand)), Peer(_BLOCKS, lambda: in_blocks)]
     return Race(work, len(x), _ours(x, y, size, transform=doubled), others)
 
 
@@ -162,46 +167,46 @@ def small(at: Setting) -> Race:
         *tensor_peers(x, y, 32),
     ]
     others = [Peer(peer.name, lambda peer=peer: repeated(peer.runner())) for peer in others]
-    return Race("150 rows", 150, _ours(x, y, 32), others, lambda it: repeated(whole(lambda: it)))
+    return Race(
+        "150 rows in memory", 150, _ours(x, y, 32), others, lambda it: repeated(whole(lambda: it))
+    )
 
 
-def _by_batch(name: str, dataset: Indexed, size: int, aim: float | None = None) -> Peer:
+def _by_batch(name: str, dataset: Indexed, size: int) -> Peer:
     run = whole(lambda: map(dataset.read, peers.shuffled(len(dataset), size)))
-    return Peer(name, lambda: run, aim)
+    return Peer(name, lambda: run)
 
 
 def csr(at: Setting) -> Race:
-    matrix, size = data.sparse(100_000 * at.scale, 100), 256
+    matrix, size = data.sparse(100_000, 100), 256
     y = data.labels(matrix.shape[0])
     dataset = Indexed(len(y), lambda rows: (matrix[rows := np.asarray(rows)], y[rows]))
     by_row = Indexed(len(y), lambda row: (matrix[row], y[row]))
     # MXNet cannot hold a matrix of over 2 ** 31 cells, however sparse.
     others = [
-        _by_batch("scipy's `A[rows]`", dataset, size, 1.7),
+        _by_batch("scipy's `A[rows]`", dataset, size),
         peers.torch_usual(by_row, size, collate_fn=peers.stacked_sparse),
         peers.torch_expert(dataset, size),
         peers.grain(dataset, size),
     ]
-    return Race("CSR", len(y), _ours(matrix, y, size), others)
+    return Race("CSR matrix in memory", len(y), _ours(matrix, y, size), others)
 
 
 def densified(at: Setting) -> Race:
     matrix, y, size = data.sparse(20_000, 500), data.labels(20_000), 128
     dataset = Indexed(len(y), lambda rows: (matrix[rows].toarray(), y[rows]))
     build = _ours(matrix, y, size, dense=True, num_workers=2)
-    alone = whole(partial(iter, at.stack.enter_context(build(num_workers=0))))
     others = [
         _by_batch("`A[rows].toarray()`", dataset, size),
         peers.grain(dataset, size, threads=2),
-        Peer("ndbatch with no workers", lambda: alone, 1.2, rival=False),
     ]
-    return Race("CSR, `dense=True`, `num_workers=2`", len(y), build, others, threads=False)
+    return Race("CSR, `dense=True`, `num_workers=2`", len(y), build, others)
 
 
 def ragged(at: Setting) -> Race:
     import torch
 
-    rows, size = data.sequences(100_000 * at.scale), 64
+    rows, size = data.sequences(100_000), 64
     y = data.labels(len(rows))
     dataset = Indexed(len(y), lambda own: (loops.padded([rows[n] for n in own.tolist()]), y[own]))
 
@@ -211,9 +216,9 @@ def ragged(at: Setting) -> Race:
 
     samples = list(zip(map(torch.from_numpy, rows), y.tolist(), strict=True))
     others = [
-        _by_batch("filling a padded array", dataset, size, 2.5),
+        _by_batch("filling a padded array", dataset, size),
         peers.torch_usual(samples, size, collate_fn=collate),
         peers.torch_expert(dataset, size),
         peers.grain(dataset, size),
     ]
-    return Race("`Ragged`", len(y), _ours(Ragged(rows), y, size), others)
+    return Race("`Ragged` in memory", len(y), _ours(Ragged(rows), y, size), others)

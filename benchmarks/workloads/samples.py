@@ -18,7 +18,7 @@ from ndbatch import ArrayDataset, DataLoader
 def array_dataset(at: Setting) -> Race:
     y = data.labels(len(x := data.table()))
     build = partial(DataLoader, ArrayDataset(x, y), 256, True, backend="torch")
-    return Race("`ArrayDataset`", len(x), build, tensor_peers(x, y, 256, 20), threads=False)
+    return Race("`ArrayDataset`", len(x), build, tensor_peers(x, y, 256))
 
 
 def hugging_face(at: Setting) -> Race:
@@ -32,9 +32,9 @@ def hugging_face(at: Setting) -> Race:
 
     # As dicts, unpacking a batch gives its two keys. Each side has made the arrays by then.
     usual = whole(lambda: torch.utils.data.DataLoader(table, size, shuffle=True))
-    others = [Peer(peers.TORCH, lambda: usual, 1), peers.torch_expert(by_batch, size)]
+    others = [Peer(peers.TORCH, lambda: usual), peers.torch_expert(by_batch, size)]
     build = partial(DataLoader, table, size, True, backend="torch")
-    return Race("a Hugging Face dataset", len(y), build, others, threads=False)
+    return Race("a Hugging Face dataset", len(y), build, others)
 
 
 def jpeg(work: str, threads: bool, at: Setting, persistent: bool = True) -> Race:
@@ -59,6 +59,6 @@ def jpeg(work: str, threads: bool, at: Setting, persistent: bool = True) -> Race
 
     dataset = ArrayDataset(files, y).transform_first(decoded)
     options = {"num_workers": 2, "thread_pool": threads, "backend": "torch"}
-    others = [Peer(peers.TORCH, usual, 1), peers.grain(Indexed(len(y), batch), size, threads=2)]
+    others = [Peer(peers.TORCH, usual), peers.grain(Indexed(len(y), batch), size, threads=2)]
     build = partial(DataLoader, dataset, size, True, persistent_workers=persistent, **options)
-    return Race(work, len(y), build, others, threads=False, waits=True)
+    return Race(work, len(y), build, others)

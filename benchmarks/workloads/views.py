@@ -1,10 +1,8 @@
-"""Workloads for windows and the cache."""
+"""Workloads for windows."""
 
 from __future__ import annotations
 
 import itertools
-import os
-import shutil
 from functools import partial
 from typing import Any
 
@@ -13,9 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import ndbatch
-from benchmarks import data, loops, peers
-from benchmarks.race import Peer, Race, Runner, Setting, whole
-from benchmarks.workloads.files import backed_h5ad
+from benchmarks import data, peers
+from benchmarks.race import Peer, Race, Setting, whole
 
 STEPS, PAD = 16, (1, 7)
 
@@ -30,7 +27,7 @@ def table_windows(at: Setting) -> Race:
     windows = sliding_window_view(x, (STEPS, 32))[:, 0]
     y = data.labels(len(windows))
     run = whole(lambda: ((windows[rows], y[rows]) for rows in peers.shuffled(len(y), 256)))
-    usual = Peer("`sliding_window_view(...)[rows]`", lambda: run, 1)
+    usual = Peer("`sliding_window_view(...)[rows]`", lambda: run)
     return Race(
         "table, 16-step windows", len(y), _ours(ndbatch.view(x).windows(STEPS), 256), [usual]
     )
@@ -78,40 +75,7 @@ def robot(at: Setting) -> Race:
     assert np.array_equal(windows[starts], actions.read())
     run = whole(lambda: ((windows[starts[rows]], y[rows]) for rows in peers.shuffled(len(y), 64)))
     others = [
-        peers.torch_usual(peers.Indexed(len(y), lambda n: (sliced[n], y[n])), 64, 30),
+        peers.torch_usual(peers.Indexed(len(y), lambda n: (sliced[n], y[n])), 64),
         Peer("numpy, loaded and padded beforehand", lambda: run),
     ]
     return Race("a robot's actions, in windows", len(y), _ours(actions, 64), others)
-
-
-def cached_table(epochs: str, builds: bool, at: Setting) -> Race:
-    x = data.table()
-    path = data.written(at.folder / "x.h5", x, 1, chunks=(256, 32), compression="gzip")
-    table, build = (
-        ndbatch.open_hdf5(path, "x"),
-        partial(_ours, size=256, buffer_bytes=x.nbytes // 32),
-    )
-
-    def first(_: Any) -> Runner:
-        def run() -> float:
-            shutil.rmtree(at.folder / "new", ignore_errors=True)
-            os.sync()
-            return whole(lambda: build(table.cache(at.folder / "new"))())()
-
-        return run
-
-    plain = whole(build(table) if builds else partial(iter, at.stack.enter_context(build(table)())))
-    others = [Peer("ndbatch without `cache`", lambda: plain, rival=False)]
-    work, ours = f"gzip table 32 times the buffer, cached: {epochs}", build(table.cache(at.folder))
-    return Race(work, len(x), ours, others, first if builds else None, threads=not builds)
-
-
-def cached_h5ad(work: str, size: int, at: Setting) -> Race:
-    path, cells = backed_h5ad("gzip", size, at)
-    others = [
-        cells.by_batch("anndata, backed", loops.sorted_rows),
-        peers.annbatch(at.stack, path, size, 2.5),
-    ]
-    return Race(
-        work, len(cells.y), _ours(ndbatch.open_hdf5(path, "X").cache(at.folder), size), others
-    )
