@@ -21,7 +21,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow minio bench scaling larger remote patches cold warm trainers beside soak notebooks clean
+.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow minio bench scaling larger remote patches cold warm trainers beside soak notebooks pictures clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -85,6 +85,9 @@ soak: $(DEMO)/ready
 
 notebooks: $(NEWEST)/ready
 	$(NEWEST)/bin/jupyter execute --inplace notebooks/*.ipynb
+
+pictures: $(NEWEST)/ready
+	$(NEWEST)/bin/python docs/pictures/draw.py
 
 clean:
 	rm -rf .venvs build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

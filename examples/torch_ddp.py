@@ -18,8 +18,7 @@ from ndbatch import NDArrayIter
 EPOCHS = 3
 
 
-def train(model, x, y, path):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+def train(model, optimizer, x, y, path):
     it = NDArrayIter(x, y, 32, True, seed=0, backend="torch", dtype="float32", num_parts="auto")
     parts = {"model": model, "optimizer": optimizer, "data": it}
     if path.exists():
@@ -53,15 +52,17 @@ def evaluate(model, x, y):
 
 
 def main():
-    dist.init_process_group("gloo")
     x, y = load_digits(return_X_y=True)
     torch.manual_seed(0)
     model = torch.nn.Linear(64, 10)
-    train(model, x[:321], y[:321], Path(sys.argv[1], "checkpoint.pt"))
+    # If the first optimizer is made after the group, gloo's threads outlive it, and can abort.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    dist.init_process_group("gloo")
+    train(model, optimizer, x[:321], y[:321], Path(sys.argv[1], "checkpoint.pt"))
     right, seen = evaluate(model, x[-65:], y[-65:])
     if dist.get_rank() == 0:
         print(f"{right} of {seen} right")
-    dist.barrier()  # gloo can abort if a process exits while it still holds a tensor.
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -156,6 +156,14 @@ def recipes(page, containing="def ", **names):
     return names
 
 
+def tutorial(folder):
+    """Save the tutorial's programs under their names, and return the lines of each output."""
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for name, code in re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.S):
+        (folder / name).write_text(code)
+    return [text.splitlines() for text in re.findall(r"```text\n(.*?)```", page, re.S)]
+
+
 class Lazy:
     """An array-like that records what it is asked for, and fails on the row `bad`."""
 

@@ -1,18 +1,21 @@
 """The examples run, and print what the pages say that they print."""
 
+import importlib.util
 import os
 import re
 
 import pytest
 
 import ndbatch
-from tests.support import ROOT, needs, python
+from tests.loops.jobs import finished, torchrun
+from tests.support import ROOT, needs, python, tutorial
 
 BLOCK = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
-PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
-]
-PAGES.remove(ROOT / "docs/remote.md")  # It runs with the tests of S3.
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EVERY_PAGE = [*MANUAL, *sorted(ROOT.glob("docs/internals/*.md"))]
+# The first runs with the tests of S3, and the second as whole programs.
+_APART = ("remote.md", "tutorial.md")
+PAGES = [p for p in EVERY_PAGE if BLOCK.search(p.read_text()) and p.name not in _APART]
 
 
 def marked(page):
@@ -34,6 +37,26 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch, capsys):
 
 def test_the_readme_has_examples():
     assert ROOT / "README.md" in PAGES
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 16_000
+
+
+def test_the_tutorials_programs_print_what_it_says(tmp_path):
+    outputs = tutorial(tmp_path)
+    assert finished([["first.py"]], tmp_path) == outputs[0]
+    assert finished([["write.py"]], tmp_path) + finished([["large.py"]], tmp_path) == outputs[1]
+    if importlib.util.find_spec("torch"):
+        runs = [finished(torchrun("parallel.py"), tmp_path) for _ in range(2)]
+        assert runs[0] + runs[1] == outputs[2]
+
+
+@needs("matplotlib")
+def test_the_pictures_can_be_drawn(tmp_path):
+    finished([[ROOT / "docs/pictures/draw.py", tmp_path]], tmp_path)
+    drawn = {path.name for path in tmp_path.glob("*.svg")}
+    assert drawn == {path.name for path in ROOT.glob("docs/pictures/*.svg")} - {"speed.svg"}
 
 
 def example(name, *arguments):
@@ -67,7 +90,7 @@ def test_the_cost_of_the_chunk_shuffle_is_as_documented():
     def accuracies(text):
         return [float(mean) for mean in re.findall(r"\| (0\.\d{3}) \(", text)]
 
-    documented = accuracies((ROOT / "docs/hdf5.md").read_text())
+    documented = accuracies((ROOT / "docs/large-files.md").read_text())
     assert len(documented) == 4
     assert accuracies(example("sorted_by_class")) == pytest.approx(documented, abs=0.005)
 
@@ -90,7 +113,7 @@ def test_a_notebook_gives_the_text_and_the_plots_that_it_has_saved(path, tmp_pat
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*EVERY_PAGE, ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)

@@ -1,4 +1,4 @@
-"""The rules for epochs, in the order of docs/epochs.md."""
+"""The rules for epochs, in the order of docs/details.md."""
 
 import copy
 import itertools

@@ -1,4 +1,4 @@
-"""Checkpoints: a position as plain values, and back. `docs/resuming.md` defines the format."""
+"""Checkpoints: a position as plain values, and back. `docs/internals/formats.md` has the keys."""
 
 from __future__ import annotations
 
