@@ -1,5 +1,7 @@
 """Exact, fast mini-batches from numpy, CSR and HDF5, for numpy, torch and JAX."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from ndbatch import batchify
 from ndbatch.batch import DataBatch, DataDesc
 from ndbatch.batchify.functions import DataContainer, collate
@@ -31,3 +33,9 @@ __all__ = [
     "view",
 ]
 __version__ = "0.3.0"
+
+if not _TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        hint = f". Add `import ndbatch.{name}`." * (name in ("torch", "keras", "mxnet"))
+        raise AttributeError(f"module 'ndbatch' has no attribute {name!r}{hint}")

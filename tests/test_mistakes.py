@@ -7,6 +7,7 @@ import pytest
 import ndbatch
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_array, view
 from ndbatch.cli import main
+from tests.support import python
 
 X, Y = np.zeros((8, 2)), np.arange(8)
 
@@ -70,3 +71,8 @@ def test_the_command_gives_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"ndbatch {ndbatch.__version__}\n"
+
+
+def test_a_door_that_was_not_imported_says_so():
+    code = "import ndbatch\ntry: ndbatch.torch\nexcept AttributeError as error: print(error)"
+    assert "Add `import ndbatch.torch`" in python(code)
