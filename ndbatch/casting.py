@@ -57,7 +57,7 @@ def cast(title: str, array: Array, target: DType, remedy: str) -> Array:
             if not isinstance(item, numbers.Number | np.bool_):
                 raise TypeError(
                     f"{title} has the value {item!r}, which is not a number to cast to {target}. "
-                    "Convert it first, or with transform=."
+                    "Turn text labels into codes with view(it).encode(), or convert it first."
                 )
     # ml_dtypes calls some casts safe that overflow.
     if (np.can_cast(array.dtype, target) and target.type.__module__ == "numpy") or not array.size:

@@ -13,6 +13,7 @@ _TORCH = {
     "pin_device_id": "Pass device= instead.",
 }
 _OWN_ORDER = "Choose rows with rows=, groups= or weights=, or pass it to ndbatch.DataLoader."
+SUBSET = "Some rows of a dataset are ArrayDataset(rows).transform(dataset.__getitem__)."
 _ONLY_ARRAYS = "Only NDArrayIter has it."
 
 #: What to do instead of each keyword that a class does not have.
@@ -45,7 +46,7 @@ LOADER_KEYWORDS = {
     "last_batch_handle": "Pass last_batch= instead.",
     "transform": "Pass ArrayDataset(...).transform(fn) as the dataset.",
     **dict.fromkeys(("label", "labels", "y"), "Pass ArrayDataset(x, y) as the dataset."),
-    "rows": f"{_ONLY_ARRAYS} Pass sampler=, or a dataset of just those rows.",
+    "rows": f"{SUBSET} Pass that as the dataset.",
     **dict.fromkeys(("buffer_bytes", "buckets", "dense", "dtype", "layout"), _ONLY_ARRAYS),
 }
 #: The same for members of numpy's arrays that a view lacks.

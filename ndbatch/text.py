@@ -35,6 +35,16 @@ def a_type(value: object) -> str:
     return f"{'an' if name.lower().startswith((*'aeio', 'nd')) else 'a'} {name}"
 
 
+def add_note(error: Exception, note: str) -> None:
+    """Have a traceback show a note with an error that the user's code raised."""
+    if sys.version_info >= (3, 11):
+        vars(error).setdefault("__notes__", []).append(note)  # `add_note` fails if it is frozen.
+    else:  # Notes are not shown yet, and causes are.
+        cause = Exception(note)
+        cause.__cause__ = error.__cause__ or error.__context__
+        object.__setattr__(error, "__cause__", cause)
+
+
 def printable(text: object) -> str:
     """Return text in which whatever a terminal would act on, newlines too, is spelled out."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))

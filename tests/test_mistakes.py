@@ -1,5 +1,7 @@
 """A beginner's mistake gets an error that says what to do instead."""
 
+import traceback
+
 import h5py
 import numpy as np
 import pytest
@@ -42,6 +44,8 @@ def test_a_keyword_that_is_not_there_names_its_replacement(make, keyword, hint):
         (lambda: DataLoader(NDArrayIter(X), 4), TypeError, r"ndbatch\.torch\.DataLoader"),
         (lambda: NDArrayIter(X).next().shape, AttributeError, r"x, y = batch"),
         (lambda: NDArrayIter(X).next().cuda(), AttributeError, r"\.to\("),
+        (lambda: ArrayDataset(X)[:4], TypeError, r"ArrayDataset\(rows\)"),
+        (lambda: NDArrayIter(X.astype(str).astype(object), dtype=int).next(), TypeError, "encode"),
         (lambda: view(X).mean(), AttributeError, r"\.read\(\)"),
         (lambda: view(X).reshape(-1), AttributeError, r"\.map\(fn\)"),
         (lambda: view(X)[:, None], IndexError, r"\.map\("),
@@ -65,6 +69,21 @@ def test_a_text_table_is_pointed_to_pandas(tmp_path):
     (tmp_path / "x.csv").write_text("a,b\n1,2\n")
     with pytest.raises(OSError, match="read_csv"):
         open_array(tmp_path / "x.csv")
+
+
+def test_a_transform_that_expects_an_array_is_told_what_it_gets():
+    with pytest.raises(TypeError) as raised:
+        NDArrayIter(X, Y, transform=lambda x: x / 255).next()
+    assert "['data', 'softmax_label']" in "".join(traceback.format_exception(raised.value))
+
+
+def test_files_of_other_kinds_name_the_way_in(tmp_path):
+    (tmp_path / "x.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(99))
+    for number in (1, 2):
+        np.save(tmp_path / f"{number}.npy", np.zeros((number, number)))
+    for name, hint in {"x.png": "DataLoader", "": "glob", "*.npy": "axis=None"}.items():
+        with pytest.raises((OSError, ValueError), match=hint):
+            open_array(tmp_path / name)
 
 
 def test_the_command_gives_the_version(capsys):

@@ -62,7 +62,8 @@ class JaxAdapter(Adapter):
         if not is_number(dtype) or not _holds(held):
             raise TypeError(
                 f"{title} has dtype {dtype}, which backend='jax' cannot hold. Convert it with "
-                "dtype=, label_dtype= or transform=, or use backend='numpy'."
+                "dtype=, label_dtype= or transform=, or use backend='numpy'. For text labels, pass "
+                "view(it).encode()."
             )
         if self._index_dtype == np.int32 and held.itemsize == (16 if held.kind == "c" else 8):
             return np.dtype(f"{held.kind}{held.itemsize // 2}")

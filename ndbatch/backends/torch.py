@@ -43,7 +43,8 @@ class TorchAdapter(Adapter):
         if not is_number(dtype) or _torch_dtype(held) is None or unheld_on_mps:
             raise TypeError(
                 f"{title} has dtype {dtype}, which backend='torch' cannot hold on {self._device}. "
-                "Convert it with dtype=, label_dtype= or transform=, or use backend='numpy'."
+                "Convert it with dtype=, label_dtype= or transform=, or use backend='numpy'. "
+                "For text labels, pass view(it).encode()."
             )
         return held
 

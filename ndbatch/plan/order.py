@@ -187,7 +187,7 @@ def weigh(weights: Any, size: int) -> Weights:
     if (values := checked_weights(weights)).shape != (size,):
         raise ValueError(
             f"weights has shape {values.shape}, but {size} rows are iterated. Pass one number for "
-            "each of them. For one number for each class, add groups=labels."
+            "each of them. To balance classes, pass groups=labels and no weights."
         )
     ends = np.cumsum(values)
     # Weights that are worked out on another machine can differ in their last bits.

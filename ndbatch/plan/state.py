@@ -101,7 +101,7 @@ def _check_known(plan: Plan, call: str) -> None:
     if plan.sampled is not None:
         raise ValueError(
             f"{call} cannot know the order of your own {plan.sampled.argument}. Use shuffle= or "
-            "weights= instead, with dataset.filter() for a subset."
+            "weights= instead, and for a subset ArrayDataset(rows).transform(dataset.__getitem__)."
         )
 
 

@@ -20,7 +20,7 @@ from ndbatch.columns import Column, CsrSpec, Cut, RaggedSpec
 from ndbatch.plan import Epoch, Plan, transform_rng
 from ndbatch.reading.fields import Field
 from ndbatch.sources import batch_axis
-from ndbatch.text import a_type
+from ndbatch.text import a_type, add_note
 
 # --------------------------------------------------------------------------------------------------
 # Calling the user's `transform` on one batch, and checking what it returns.
@@ -91,6 +91,9 @@ class Transformer:
                 output = self._function(given)
         except StopIteration as error:  # It would look like the end of the epoch.
             raise RuntimeError("transform raised StopIteration") from error
+        except (AttributeError, KeyError, TypeError) as error:
+            add_note(error, f"transform gets one dict of arrays, with the keys {[*self._given]}.")
+            raise
         return output
 
     def checked(self, output: Any, rows: int, shared: Container[int] = ()) -> dict[str, Values]:

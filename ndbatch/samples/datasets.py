@@ -22,6 +22,7 @@ from ndbatch.casting import from_lists
 from ndbatch.columns import CsrSpec, RaggedSpec
 from ndbatch.foreign import is_from, package_of
 from ndbatch.inputs import open_inputs
+from ndbatch.mistakes import SUBSET
 from ndbatch.reading.reader import Indices, Purpose, SourceRows
 from ndbatch.sources import Ragged, SourceView, hdf5, tables
 from ndbatch.sources.zarr_files import anchored
@@ -206,6 +207,8 @@ class _Batched(Dataset[Sample]):
         return _pass(self, "loop")
 
     def _position(self, index: int) -> int:
+        if isinstance(index, slice | list):
+            raise TypeError(f"A dataset takes one index at a time. {SUBSET}")
         number, size = operator.index(index), len(self)
         if not -size <= number < size:
             raise IndexError(f"Index {number} is out of range for a dataset of {size} samples.")

@@ -24,6 +24,7 @@ from ndbatch.plan import Epoch, sample_rng, worker_seeds, worker_start_seed
 from ndbatch.samples.datasets import SAMPLE_RNG, Collated, GivenRows, getter
 from ndbatch.sources.behind import Watch
 from ndbatch.stats import Counters
+from ndbatch.text import add_note
 
 # --------------------------------------------------------------------------------------------------
 # Making one batch of a dataset's samples. This is what a `DataLoader`'s workers run.
@@ -122,13 +123,7 @@ def _blame(error: Exception, culprit: str) -> None:
     """Add to an error where it came from."""
     if isinstance(error, StopIteration):  # It would look like the end of the epoch.
         raise RuntimeError(f"StopIteration was raised by {culprit}.") from error
-    note = f"Raised by {culprit}."
-    if sys.version_info >= (3, 11):
-        vars(error).setdefault("__notes__", []).append(note)  # `add_note` fails if it is frozen.
-    else:  # Notes are not shown yet, and causes are.
-        cause = Exception(note)
-        cause.__cause__ = error.__cause__ or error.__context__
-        object.__setattr__(error, "__cause__", cause)
+    add_note(error, f"Raised by {culprit}.")
 
 
 # --------------------------------------------------------------------------------------------------

@@ -36,6 +36,7 @@ _OTHERS: list[tuple[tuple[bytes, ...], str, str]] = [
     ((b"\x0e\3\x13\1",), "HDF4", "Convert it with h4toh5"),
     ((b"MATLAB 5",), "an old MATLAB file", "Pass an array that scipy.io.loadmat(path) gives"),
     ((b"II*\0", b"MM\0*", b"II+\0"), "TIFF", "Pass what tifffile.memmap(path) gives"),
+    ((b"\x89PNG", b"\xff\xd8\xff"), "a picture", "Decode each in a dataset, and use DataLoader"),
     (
         (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"),
         "compressed whole",
@@ -88,7 +89,8 @@ def container_at(place: str | Location) -> Container:
         return ZarrStore(place)
     try:
         if os.path.exists(place) and not os.path.isfile(place):  # To read a pipe would wait.
-            raise IsADirectoryError(0, "It is a directory without zarr's metadata, or a device")
+            what = "It is a directory without zarr's metadata, or a device"
+            raise IsADirectoryError(0, f"{what}. For the files in one, use a glob such as '*.h5'")
         return _by_content(SeenFile(place))
     except OSError as error:
         if error.strerror is None:

@@ -17,7 +17,10 @@ from ndbatch.views.agreement import Agreement, Renumbering, align, same_places
 from ndbatch.views.finishing import Part, Unpack
 from ndbatch.views.recipe import Wanted, only
 
-_ONE_SHAPE = "Their rows need one shape. Choose the same part of each, and concat() those."
+_ONE_SHAPE = (
+    "Their rows need one shape. Choose the same part of each, and concat() those. If each is one "
+    "sample, as an image is, pass open_array() axis=None."
+)
 _CODES = np.dtype(np.int64)
 
 

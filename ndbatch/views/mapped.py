@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndbatch import arguments
-from ndbatch.arrays import Array, unmasked
+from ndbatch.arrays import Array, Rows, unmasked
 from ndbatch.sources import Source
 from ndbatch.sources.memory import ArraySource
 from ndbatch.sources.outline import UNSTAMPED, Origin, Outline
@@ -20,6 +20,9 @@ from ndbatch.views.open import read
 from ndbatch.views.recipe import Recipe, Stored, Wanted
 from ndbatch.views.row_maps import SingleRows
 from ndbatch.views.stored import digest_of
+
+# So many values of the first row are remembered. Sums may round differently in a larger array.
+_SAMPLED_VALUES, _TOLERANCE = 256, 0.01
 
 
 def mapped(fn: Any, recipes: Sequence[Recipe]) -> Recipe:
@@ -57,15 +60,31 @@ class _Mapped(Stored):
         first = self._called([read(on_axis(recipe, 0, 0)) for recipe in inputs])
         shape, self._digest = (len(inputs[0].rows), *first.shape[1:]), digest_of(ArraySource(first))
         super().__init__(self.name, Outline("dense", shape, first.dtype))
+        self._sample = _sample(first[0])
         self.in_open_file = any(recipe.stored.in_open_file for recipe in inputs)
         self.paths, self.padded = inputs[0].stored.paths, any(recipe.padded for recipe in inputs)
 
-    def made_of(self, arrays: Sequence[Array]) -> Array:
+    def made_of(self, arrays: Sequence[Array], rows: Rows) -> Array:
+        place = int(rows.argmin())
+        checked = len(rows) > 1 and not rows[place] and self._sample.size
+        alone = [array[place : place + 1].copy() for array in arrays] if checked else None
         values, first = self._called(arrays), self.outline
         if (values.shape[1:], values.dtype) != (first.shape[1:], first.dtype):
             raise ValueError(
                 f"The function of {self.name} gave rows of {values.shape[1:]} {values.dtype}, and "
                 f"for the first row {first.shape[1:]} {first.dtype}. Give every row the same."
+            )
+        # The input may have been edited since, so a difference is tried again before it counts.
+        differs = alone and not _close(_sample(values[place]), self._sample)
+        if (
+            alone
+            and differs
+            and not _close(_sample(values[place]), _sample(self._called(alone)[0]))
+        ):
+            raise ValueError(
+                f"The function of {self.name} gives a row other values among others than alone. "
+                "It must treat each row by itself: work out any mean or maximum beforehand, and "
+                "draw random numbers in a transform."
             )
         return values
 
@@ -102,3 +121,16 @@ class _Mapped(Stored):
                 "first axis, and must return as many there: stack channels with axis=1."
             )
         return values
+
+
+def _sample(row: Array) -> Array:
+    """Return some of a row's values if they are floats, as those of a wrong normalisation are."""
+    values = np.ravel(row)
+    if values.dtype.kind != "f":
+        return np.empty(0)
+    return values[:: 1 + len(values) // _SAMPLED_VALUES].astype(np.float64)
+
+
+def _close(first: Array, second: Array) -> bool:
+    room = _TOLERANCE * max(1, np.abs(second[np.isfinite(second)]).max(initial=0))
+    return bool(np.allclose(first, second, 0, room, equal_nan=True))

@@ -85,8 +85,8 @@ def _assembled(title: str, recipe: Recipe, leaves: Iterator[SourceView]) -> Sour
     )
 
     def combine(columns: list[Column], rows: Rows) -> Column:
-        values = picked(stored.made_of(list(map(dense_array, columns))), recipe.places)
-        return finish(Dense(values), rows)
+        values = stored.made_of(list(map(dense_array, columns)), recipe.rows.stored(rows))
+        return finish(Dense(picked(values, recipe.places)), rows)
 
     facts = {"description": _described(recipe), "paths": stored.paths, "inputs": inputs}
     return SourceView(inputs[0].source, spec, inputs[0].pieces, combine=combine, **facts)  # type: ignore[arg-type]

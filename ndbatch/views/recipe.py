@@ -83,8 +83,8 @@ class Stored(ABC):
         """Return the same as several, each with chunks of its own."""
         return self.open(title, wanted).parts()
 
-    def made_of(self, arrays: Sequence[Array]) -> Array:
-        """Return some rows, given those of its `inputs`."""
+    def made_of(self, arrays: Sequence[Array], rows: Rows) -> Array:
+        """Return some `rows`, given those of its `inputs`."""
         raise NotImplementedError
 
     @abstractmethod

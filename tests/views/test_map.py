@@ -191,3 +191,14 @@ def test_chunks_too_long_to_be_mapped_at_once_are_refused_with_the_remedy(tmp_pa
         NDArrayIter(u.map(abs).patches((32, 32)), None, 4, True, buffer_bytes=2**24)
     it = NDArrayIter(u.patches((32, 32)).map(abs), None, 4, True, buffer_bytes=2**24)
     same(next(it).data[0], np.ones((4, 32, 32), "f4"))
+
+
+def test_a_function_that_mixes_rows_is_an_error_and_an_edited_input_is_none():
+    x = np.arange(40.0).reshape(20, 2)
+    mixed = view(x).map(lambda a: a / a.max())
+    for attempt in (mixed.read, lambda: list(NDArrayIter(mixed.windows(2), None, 4, True))):
+        with pytest.raises(ValueError, match="work out any mean or maximum beforehand"):
+            attempt()
+    doubled = view(x).map(lambda a: np.multiply(a, 2, out=a))
+    x[0] = 99
+    same(doubled.read(), 2 * x)

@@ -25,7 +25,7 @@ RAGGED, TEXT = view(Ragged([[1], [2, 3]], pad_value=-1)), view(["b", "a"])
         (lambda: view(X[None])[:, 0, :, [1]], IndexError, "move the list's axis"),
         (lambda: V[:, :, :, 0], IndexError, "4 axes is too many"),
         (lambda: V[..., ...], IndexError, "only one"),
-        (lambda: V[None], IndexError, "indexed with None. Use a slice"),
+        (lambda: V[None], IndexError, "indexed with None. For a new axis"),
         (lambda: V[True], IndexError, "indexed with True"),
         (lambda: V[1.0], IndexError, "indexed with 1.0"),
         (lambda: V[X > 3], IndexError, r"shape \(5, 3, 4\)"),
