@@ -4,7 +4,8 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
 # annbatch, a peer in `make bench`, needs Python 3.12 or later.
-ANNBATCH_PYTHON ?= python3.12
+ANNBATCH_PYTHON ?= $(shell for p in $(PYTHON) python3.12 python3.13 $$PYENV_ROOT/versions/*/bin/python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p && break; done)
 # What `make beside` compares with: the last release.
 REVISION ?= 763b9bb
 
@@ -110,6 +111,8 @@ $(NEWEST)/bench: $(NEWEST)/ready
 	touch $@
 
 $(ANNBATCH)/ready: setup.cfg Makefile
+	@test -n "$(ANNBATCH_PYTHON)" || { \
+		echo "annbatch needs Python 3.12 or later. Name one with ANNBATCH_PYTHON=..."; exit 1; }
 	$(ANNBATCH_PYTHON) $(VENV)
 	$(INSTALL) -e . 'annbatch[zarrs,numba]'
 	touch $@
