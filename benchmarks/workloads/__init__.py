@@ -26,8 +26,8 @@ MAIN = {
     "larger": distant.larger,
     "remote": distant.remote,
 }
-#: Those that the README repeats.
-HEADLINES = ("table", "contiguous", "gzip-first", "gzip", "larger", "remote")
+#: Those that the README repeats. The first is the worst loss.
+HEADLINES = ("small", "table", "contiguous", "gzip-first", "gzip", "larger", "remote")
 #: Those that cover the rest of the package, so that a change which slows one is seen.
 OTHERS = {
     "table-torch": partial(_TABLE, "table in memory, to torch", 256, backend="torch"),

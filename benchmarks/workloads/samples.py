@@ -12,7 +12,7 @@ from benchmarks import data, peers
 from benchmarks.peers import Indexed
 from benchmarks.race import Peer, Race, Runner, Setting, whole
 from benchmarks.workloads.memory import tensor_peers
-from ndbatch import ArrayDataset, DataLoader
+from ndbatch import ArrayDataset, DataLoader, __version__
 
 
 def array_dataset(at: Setting) -> Race:
@@ -60,5 +60,7 @@ def jpeg(work: str, threads: bool, at: Setting, persistent: bool = True) -> Race
     dataset = ArrayDataset(files, y).transform_first(decoded)
     options = {"num_workers": 2, "thread_pool": threads, "backend": "torch"}
     others = [Peer(peers.TORCH, usual), peers.grain(Indexed(len(y), batch), size, threads=2)]
-    build = partial(DataLoader, dataset, size, True, persistent_workers=persistent, **options)
+    if __version__ != "0.2.0":  # Its workers always last, and `make beside` runs this on it.
+        options["persistent_workers"] = persistent
+    build = partial(DataLoader, dataset, size, True, **options)
     return Race(work, len(y), build, others)

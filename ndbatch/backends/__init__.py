@@ -86,9 +86,8 @@ class Adapter:
 
 def plain(array: Array) -> Array:
     """Return `array`, or a copy if a framework could not share its memory."""
-    flags = array.flags
     # numpy calls an axis of length 1 contiguous whatever its stride, but torch does not.
-    return array if flags.carray and min(array.strides, default=0) >= 0 else array.copy()
+    return array if array.flags.carray and min(array.strides or (0,)) >= 0 else array.copy()
 
 
 __all__ = ["NARROWED", "Adapter", "Backend", "Form", "open_adapter"]

@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from ndbatch.columns import CsrSpec, UnevenSpec, object_bytes
+from ndbatch.lazy import cached_property
 from ndbatch.machine import fits, local_ranks, physical_bytes, require_memory, usable_cores
 from ndbatch.plan import Plan
 from ndbatch.reading import policy
@@ -99,7 +100,7 @@ class Input:
     #: About the most times that an epoch decodes a chunk, unless it is kept.
     decodes: int = 1
 
-    @property
+    @cached_property
     def source(self) -> Source:
         """The source."""
         return self.needs.source
@@ -109,7 +110,7 @@ class Input:
         """Whether its rows wait in a scratch file."""
         return self.way in (Way.KEEP_IN_SCRATCH, Way.PILES)
 
-    @property
+    @cached_property
     def lasting(self) -> bool:
         """Whether its rows are kept from one epoch to the next."""
         watched = self.way is Way.KEEP_IN_SCRATCH and self.source.notices_writes

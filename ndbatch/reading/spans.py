@@ -151,7 +151,7 @@ def _fitting(sources: list[RowsNeeded], rows: Rows, room: float, least: int, ste
         return sum(needs.span_bytes(rows[:count]) for needs in sources)
 
     counts = range(least, len(rows), step)
-    if counts and size(len(rows)) > room:
+    if sources and counts and size(len(rows)) > room:
         return counts[max(0, bisect.bisect(counts, room, key=size) - 1)]
     return len(rows)
 
@@ -234,7 +234,7 @@ class Span:
             rows = self._rows[max(0, self._place_of(low)) : self._place_of(high)]
             step = self._pass.pipeline.block_batches(rows, length)
             while low < high:
-                block = range(low, min(low + step, high))
+                block = range(low, low + step if low + step < high else high)
                 yield (block := self._requested(block) if self._lookaheads else block)
                 low = block.stop
 

@@ -51,7 +51,7 @@ class Call(Generic[T]):
         self.unclaimed, self.counters, self.cancelled = [function], COUNTERS.get(), False
         #: Empty until it has ended. Then it holds its value and its error, or `None` for that.
         self.outcome: list[Any] = []
-        self.finished = SimpleQueue[None]()
+        self.finished: SimpleQueue[None] = SimpleQueue()
 
     @property
     def done(self) -> bool:
@@ -162,17 +162,18 @@ class _PoolState:
 
     def __init__(self, pool: ThreadPool, size: int, daemon: bool, name: str) -> None:
         self.daemon, self._name, self.closed = daemon, name, False
-        self.urgent, self.ordinary = deque[Call[Any]](), deque[Call[Any]]()
-        self.wakeup = SimpleQueue[Any]()
+        self.urgent: deque[Call[Any]] = deque()
+        self.ordinary: deque[Call[Any]] = deque()
+        self.wakeup: SimpleQueue[Any] = SimpleQueue()
         self.threads: list[threading.Thread] = []
-        self._ended = weakref.WeakSet[threading.Thread]()
+        self._ended: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         #: An item for each thread that may still be started.
         self.vacancies = [None] * size
         #: How many calls were cancelled while they ran, and have ended since.
         self.wasted = 0
         #: The outcomes that hold an error, for `close` to drop. Through its traceback, one that
         #: stayed would keep the inputs and their files alive until the next garbage collection.
-        self.failures = deque[list[Any]]()
+        self.failures: deque[list[Any]] = deque()
         # So even a pool whose closing is interrupted ends its threads, once it is dropped.
         self._pool = weakref.ref(pool, self.wakeup.put)
 
