@@ -85,7 +85,7 @@ def test_a_lambda_pickles_for_a_new_interpreter_and_for_workers(variables, tmp_p
     found = variables[0].map(lambda u: u[:, None] * scale).patches((20, 30))
     (tmp_path / "view").write_bytes(pickle.dumps(found))
     code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))[7][0, 1, 2])"
-    assert np.float32(python(code, tmp_path / "view")) == U[7, 1, 2] * 3
+    assert np.float32(python(code, tmp_path / "view")) == (U * 3)[7, 1, 2]
     loader = DataLoader(ArrayDataset(found).transform(np.negative), 16, **workers)
     same(np.concatenate(list(loader)), U[:, None] * -3)
 
@@ -185,7 +185,8 @@ def test_a_random_split_is_mapped_a_chunk_at_a_time(order, variables):
 
 def test_chunks_too_long_to_be_mapped_at_once_are_refused_with_the_remedy(tmp_path):
     with h5py.File(tmp_path / "series.h5", "w") as file:
-        file.create_dataset("u", (64, 512, 512), "f4", chunks=(64, 32, 32), compression=1)[:] = 1
+        ones = np.ones((64, 512, 512), "f4")
+        file.create_dataset("u", data=ones, chunks=(64, 32, 32), compression=1)
     u = open_array(tmp_path / "series.h5")
     with pytest.raises(ValueError, match=r"all the rows of a chunk.*Call map\(\) after"):
         NDArrayIter(u.map(abs).patches((32, 32)), None, 4, True, buffer_bytes=2**24)
