@@ -9,7 +9,7 @@ import pytest
 
 from ndbatch.stats import COUNTERS, Counters
 from tests.remote.server import Server
-from tests.support import WORKERS
+from tests.support import ROOT, WORKERS
 
 # Before JAX starts: four host devices to shard over, and no claim on a whole GPU.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
@@ -17,6 +17,12 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # The tests compile many tiny programs, and run each a few times.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
+# For the interpreters that tests start.
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests/startup")])
+
+
+def pytest_collection():
+    gc.disable()  # It would find nothing while the frameworks are imported.
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -29,6 +35,7 @@ def pytest_collection_modifyitems(items):
     """Run the JAX tests last. Once JAX has started, every worker process is a new interpreter."""
     items.sort(key=lambda item: item.get_closest_marker("jax") is not None)
     gc.freeze()  # Or every full collection walks through all of the imported frameworks.
+    gc.enable()
 
 
 # It must come before netCDF4, whose own plugins cannot write through h5py.

@@ -52,7 +52,7 @@ def same(actual, expected):
     if expected.dtype.names:
         for name in expected.dtype.names:
             same(actual[name], expected[name])
-    else:
+    elif not np.array_equal(actual, expected):  # The next is slow, but matches NaNs and explains.
         np.testing.assert_array_equal(actual, expected)
 
 
@@ -139,7 +139,7 @@ def python(code, *arguments, **environment):
     """Run `code` in a fresh interpreter, and return what it printed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, **environment},
         capture_output=True,
         text=True,
         timeout=120,

@@ -197,19 +197,19 @@ SOURCES = {
 SPARSE = {"csr_matrix", "csr_array", "coo", "csc", "messy-csr", "torch-sparse", "dok"}
 SPARSE |= {kind for kind in SOURCES if kind.startswith("h5ad")}
 SPARSE |= {"view-of-genes", "view-of-a-sparse-cache"}
-# JAX compiles for each shape, and gets the same arrays from every source, so a few stand for all.
-FOR_JAX = {"numpy", "big-endian", "fortran", "messy-csr", "hdf5-gzip", "h5ad-gzip", "jax"}
-FOR_JAX |= {"view-of-windows", "view-of-genes"}
+# A backend gets the same arrays from every source, so a few stand for all.
+TYPICAL = {"numpy", "big-endian", "fortran", "messy-csr", "hdf5-gzip", "h5ad-gzip", "view-of-genes"}
+TYPICAL |= {"view-of-windows", "jax", "torch", "torch-sparse"}
+WRITABLE = ("numpy", "torch")
 
 
-def cases(keep=lambda ranks: True, backends=("numpy", "torch", "jax")):
+def cases(keep=lambda ranks: True, backends=("numpy", "torch", "jax"), with_all=("numpy",)):
     """Return the parameters for each kind of source under each backend."""
     found = []
     for kind, backend in itertools.product(SOURCES, backends):
-        if not keep(SOURCES[kind][0]) or (backend == "jax" and kind not in FOR_JAX):
-            continue
-        marks = [needs(backend), *with_jax().marks * ("jax" in (kind, backend))]
-        found.append(pytest.param(kind, backend, marks=marks))
+        if keep(SOURCES[kind][0]) and (backend in with_all or kind in TYPICAL):
+            marks = [needs(backend), *with_jax().marks * ("jax" in (kind, backend))]
+            found.append(pytest.param(kind, backend, marks=marks))
     return found
 
 
@@ -308,7 +308,7 @@ def test_sources_mix_freely_in_one_iterator(buffer_bytes, stored, tmp_path):
             same(batch[kind], x[batch["softmax_label"]])
 
 
-@pytest.mark.parametrize(("kind", "backend"), cases(lambda ranks: 2 in ranks, ("numpy", "torch")))
+@pytest.mark.parametrize(("kind", "backend"), cases(lambda ranks: 2 in ranks, WRITABLE, WRITABLE))
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_writing_to_a_batch_changes_nothing_else(kind, backend, shuffle, stored, tmp_path):
     x = np.arange(1, 41, dtype=np.float32).reshape(10, 4)

@@ -64,7 +64,7 @@ def example(name, *arguments):
         "import runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')",
         name,
         *arguments,
-        PYTHONPATH=os.pathsep.join([str(ROOT / "examples"), str(ROOT)]),
+        PYTHONPATH=os.pathsep.join([str(ROOT / "examples"), os.environ["PYTHONPATH"]]),
     )
 
 

@@ -9,6 +9,7 @@ from ndbatch import NDArrayIter
 from ndbatch.backends import Adapter
 from tests.support import ROOT, python
 
+pytestmark = pytest.mark.once
 LAYERS = {"plan", "sources", "batchify", "backends", "workers"}
 SHARED = {"arguments", "arrays", "batch", "casting", "columns", "foreign", "lazy", "machine"}
 SHARED |= {"stats", "storage", "text"}

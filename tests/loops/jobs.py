@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support import ROOT
-
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
 
 
@@ -28,7 +26,7 @@ def torchrun(script, *arguments):
 @contextmanager
 def job(commands, folder, **environment):
     """Start Python for each command. Leaving kills whatever of them and their children is left."""
-    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), **environment}
+    environment = {**os.environ, **LOOPBACK, **environment}
     with open(folder / "errors.txt", "w") as errors:
         options = {"stdout": subprocess.PIPE, "stderr": errors, "text": True, "env": environment}
         started = [

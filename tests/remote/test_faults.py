@@ -52,6 +52,7 @@ def test_a_stalled_answer_is_asked_for_again(kind, server):
 
 @pytest.mark.parametrize("fault", [503, 429, "cut", "drop", 403])
 @pytest.mark.parametrize("kind", MAIN)
+@pytest.mark.once
 def test_a_fault_that_lasts_is_an_error_and_the_epoch_then_goes_on(kind, fault, server):
     x = table(3000)
     it = NDArrayIter(served(server, kind, x), None, 500, True, buffer_bytes=100_000)
@@ -86,6 +87,7 @@ def test_a_server_that_gives_no_version_is_refused(server):
 
 @pytest.mark.parametrize("change", ["replace", "shorten", "remove"])
 @pytest.mark.parametrize("kind", MAIN)
+@pytest.mark.once
 def test_an_object_that_changes_in_mid_run_never_gives_its_new_values(kind, change, server):
     x, path = table(20_000 if kind != "npz-compressed" else 200_000), server.folder / "data"
     x = x[:3000] if kind == "zarr2" else x
@@ -221,6 +223,7 @@ def test_a_program_ends_quietly_while_its_requests_stall(kind, server):
 
 
 @pytest.mark.usefixtures("no_aws")
+@pytest.mark.once
 def test_a_program_ends_quietly_with_its_connections_open(server):
     (server.folder / "bucket").mkdir()
     np.save(server.folder / "bucket/x.npy", [1])
@@ -255,6 +258,7 @@ def told(attempt):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", ["gzip", "szip", "h5ad", "npz", "zarr2"])
+@pytest.mark.once
 def test_no_secret_gets_out(kind, way, server, tmp_path_factory, capsys, recwarn):
     key, folder = WRITERS[kind](server.folder / "data", table()), tmp_path_factory.mktemp("cache")
     server.password = "Basic" if way == "user" else SECRET
@@ -305,6 +309,7 @@ def test_bad_arguments_are_refused_without_their_secrets(paths, options, server)
 @pytest.mark.parametrize(
     ("scheme", "package"), [("http", "fsspec"), ("http", "aiohttp"), ("s3", "s3fs")]
 )
+@pytest.mark.once
 def test_a_missing_package_is_named(scheme, package, server):
     code = """
         import sys, ndbatch

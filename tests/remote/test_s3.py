@@ -22,6 +22,7 @@ from tests.remote.test_reading import check
 from tests.support import ROOT, python, same
 from tests.test_docs import BLOCK
 
+pytestmark = pytest.mark.once
 KEY, SECRET = "dummy-user", "dummy-secret"
 
 

@@ -16,7 +16,7 @@ import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter, Ragged, concat, open_hdf5, view
-from tests.support import ROOT, Lazy, descriptors, python, same, to_numpy, traced_peak, write_csr
+from tests.support import Lazy, descriptors, python, same, to_numpy, traced_peak, write_csr
 
 X = np.random.default_rng(0).integers(0, 9, (30_000, 32)).astype(np.float32)
 
@@ -44,8 +44,7 @@ def files(folder):
 
 def start(code, *arguments, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
 
 
 def test_a_copy_is_decoded_once_and_found_again(source, folder, unbatched):

@@ -1,11 +1,9 @@
-import os
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from tests.support import ROOT
 from tests.workers.scripts import PRELUDE
 
 
@@ -20,7 +18,6 @@ def start(tmp_path):
             subprocess.Popen(
                 [sys.executable, "-u", "script.py", kind],
                 cwd=tmp_path,
-                env={**os.environ, "PYTHONPATH": str(ROOT)},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
