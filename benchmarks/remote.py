@@ -95,6 +95,7 @@ def serving(folder: Path) -> Iterator[tuple[str, Callable[[], tuple[int, int]]]]
     """Yield a server's URL, and what counts its requests and their bytes since the last count."""
     ours, theirs = (context := multiprocessing.get_context("spawn")).Pipe()
     (process := context.Process(target=_serve, args=(folder, theirs))).start()
+    theirs.close()  # Or a server that fails to start would be waited for without end.
     try:
         yield ours.recv(), lambda: ours.send(True) or ours.recv()
     finally:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,13 +21,17 @@ _PLANNED_PATCHES = 128
 
 
 class _Copies(NamedTuple):
-    """What puts some patches together. Each copy has a tile, with its shape and the two slices."""
+    """What puts some patches together. Each copy has a tile, with its shape and two boxes.
+
+    These stay arrays until they are used. Thousands of waiting tuples and slices would set off full
+    garbage collections, each of which takes 0.1 s once torch is imported.
+    """
 
     tiles: Rows
-    shapes: list[list[int]]
-    sources: list[tuple[slice, ...]]
-    #: In the steps of one patch.
-    targets: list[tuple[slice, ...]]
+    shapes: Rows
+    #: The ends of each one's box in its tile, and of that in the steps of its patch.
+    starts: Rows
+    stops: Rows
     #: The copies before each patch, and before the end.
     firsts: list[int]
     #: By patch, for any that leaves its row: the place that was copied to for each of its places.
@@ -69,11 +73,11 @@ class Cutter(RowMap):
     def gatherer(self, take: Callable[[Rows], Column], rows: Rows) -> Callable[[slice], Column]:
         planned = deque[tuple[range, _Copies]](maxlen=2)  # Another thread may be a little behind.
 
-        def tiles(numbers: Rows, shapes: list[list[int]]) -> list[Array]:
+        def tiles(numbers: Rows, shapes: Rows) -> Iterator[Array]:
             taken = take(numbers)
             assert isinstance(taken, RaggedRows)
-            each = zip(taken.starts.tolist(), taken.stops.tolist(), shapes, strict=True)
-            return [taken.values[start:stop].reshape(shape) for start, stop, shape in each]
+            each = zip(taken.starts.tolist(), taken.stops.tolist(), _lines(shapes), strict=True)
+            return (taken.values[start:stop].reshape(shape) for start, stop, shape in each)
 
         def gather(own: slice) -> Column:
             found = (p for p in list(planned) if own.start in p[0] and own.stop - 1 in p[0])
@@ -90,21 +94,23 @@ class Cutter(RowMap):
     def cut(self, rows: Rows, arrays: Callable[[int], Any]) -> Array:
         """Return the steps of these patches, end to end, given what each tile is sliced from."""
 
-        def tiles(numbers: Rows, _: object) -> list[Any]:
+        def tiles(numbers: Rows, _: object) -> Iterator[Any]:
             opened = {tile: arrays(tile) for tile in set(numbers.tolist())}
-            return list(map(opened.get, numbers.tolist()))
+            return map(opened.get, numbers.tolist())
 
         return self._made(self._copies(rows), range(len(rows)), tiles)
 
     def _made(
-        self, copies: _Copies, patches: range, read: Callable[[Rows, list[list[int]]], list[Any]]
+        self, copies: _Copies, patches: range, read: Callable[[Rows, Rows], Iterator[Any]]
     ) -> Array:
         out, firsts = np.empty((len(patches), self._steps, *self.sides), self._dtype), copies.firsts
         own = slice(firsts[patches.start], firsts[patches.stop])
-        tiles = iter(read(copies.tiles[own], copies.shapes[own]))
+        tiles = read(copies.tiles[own], copies.shapes[own])
+        boxes = _boxes(copies.starts[own], copies.stops[own])
         for number, patch in zip(patches, out, strict=True):
-            for copy in range(firsts[number], firsts[number + 1]):
-                patch[copies.targets[copy]] = next(tiles)[copies.sources[copy]]
+            for _ in range(firsts[number], firsts[number + 1]):
+                values = next(tiles)[next(boxes)]
+                patch[next(boxes)] = values
             if number in copies.repeats:
                 patch[...] = picked(patch, copies.repeats[number])
         return out.reshape(-1, *self.sides)
@@ -116,14 +122,15 @@ class Cutter(RowMap):
             np.divmod(places, self._steps),
         )
         found.in_box[:, 0] += steps[found.boxes]
-        sources, targets = (_slices(at, at + found.lengths) for at in (found.in_tile, found.in_box))
+        starts = np.stack([found.in_tile, found.in_box], 1)
         # Outside its row a patch repeats the edge, since other filler might not pass its steps.
         repeats, lengths, shifts = {}, (highs - lows)[:, 1:], (wanted - lows)[:, 1:]
         for box in np.flatnonzero(((lengths != self.sides) | (shifts != 0)).any(1) & (steps == 0)):
             each = zip(self.sides, shifts[box], lengths[box] - 1, strict=True)
             repeats[int(numbers[box])] = [(np.arange(n) + by).clip(0, end) for n, by, end in each]
         firsts = run_edges(numbers[found.boxes]).tolist()
-        return _Copies(found.tiles, found.shapes.tolist(), sources, targets, firsts, repeats)
+        stops = starts + found.lengths[:, None]
+        return _Copies(found.tiles, found.shapes, starts, stops, firsts, repeats)
 
     def boxes(self, rows: Rows) -> tuple[Rows, Rows, Rows, Rows, Rows]:
         """Return the boxes to read, each in one array.
@@ -153,9 +160,13 @@ class Cutter(RowMap):
         return places, owners, lows, highs, wanted
 
 
-def _slices(starts: Rows, stops: Rows) -> list[tuple[slice, ...]]:
+def _lines(numbers: Rows) -> Iterator[tuple[int, ...]]:
+    return zip(*[iter(numbers.ravel().tolist())] * numbers.shape[-1], strict=True)
+
+
+def _boxes(starts: Rows, stops: Rows) -> Iterator[tuple[slice, ...]]:
     each = map(slice, starts.ravel().tolist(), stops.ravel().tolist())
-    return list(zip(*[each] * starts.shape[1], strict=True))
+    return zip(*[each] * starts.shape[-1], strict=True)
 
 
 def sides_of(patches: Patches, row: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:

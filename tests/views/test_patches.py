@@ -1,5 +1,6 @@
 """Patches against numpy's slicing, and what they cost."""
 
+import gc
 import itertools
 import pickle
 
@@ -87,6 +88,16 @@ def test_each_chunk_is_decoded_once_in_a_run(storage, buffer_bytes, tmp_path):
     assert 0.9 * chunks_in(tmp_path) < decodes(it) <= chunks_in(tmp_path)
     assert it.stats()["scratch_bytes"] < 1.01 * sum(row.nbytes for row in rows)
     assert "decoded once" in it.explain()
+
+
+def test_planned_patches_give_the_garbage_collector_no_work(tmp_path):
+    volumes = scans(tmp_path, [np.ones((128, 128, 64), "f4")], chunks=(8, 8, 64), compression=1)
+    patches = volumes.patches((64, 64, 64), stride=1)
+    it = NDArrayIter(patches, None, 1, True, seed=0, epoch_size=200, num_workers=0)
+    it.next()
+    before = gc.get_stats()[0]["collections"]
+    assert sum(1 for _ in it) == 199
+    assert gc.get_stats()[0]["collections"] - before < 3
 
 
 def test_a_covering_grid_decodes_each_chunk_once_and_stitches_the_volume(tmp_path):
