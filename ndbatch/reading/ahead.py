@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # Enough calls are queued that no thread is idle while the loop takes the result of one.
 _CALLS_A_THREAD = 2
+# A thread gathers one call's rows while the loop's thread requests the next one's from the disk.
+_COLD_CALLS = 2
 # A thread that only gathers is handed about this much at once. With less, it would spend much of
 # its time on taking turns at the GIL with the loop's thread.
 _CALL_BYTES, _LEAST_CALLS = 2**22, 4
@@ -69,9 +71,9 @@ class Preparer:
             map(list, zip(islice(blocks, 1))), iter(lambda: [*islice(blocks, count)], [])
         )
         work = ((own[-1], partial(_gather_all, span, own)) for own in groups)
-        # A cold file's requests are already ahead, and to gather ahead too would wait for them.
+        # Each call that is queued for a cold file first requests its rows, which delays the oldest.
         for block, call in _in_turn(
-            pool, span, work, lambda: 0 if span.cold else depth, helps=True
+            pool, span, work, lambda: min(depth, _COLD_CALLS) if span.cold else depth, helps=True
         ):
             try:
                 gathered = pool.result(call)
@@ -140,8 +142,7 @@ def _in_turn(
 ) -> Iterator[tuple[range, Call[T]]]:
     """Queue up to `depth()` functions once their blocks' rows are read, and yield them in order.
 
-    If the loop's thread `helps`, it runs some itself: to sleep and be woken takes as long. With
-    no depth it runs them all.
+    If the loop's thread `helps`, it runs some itself: to sleep and be woken takes as long.
     """
     queued, coming = deque[tuple[range, Call[T]]](), None
     while True:
@@ -149,9 +150,7 @@ def _in_turn(
             if queued and not span.is_read(coming[0]):
                 break
             span.wait(coming[0])
-            here = helps and not depth()
-            call = Call(coming[1]) if here else pool.submit(coming[1], urgent=True)
-            queued.append((coming[0], call))
+            queued.append((coming[0], pool.submit(coming[1], urgent=True)))
             coming = None
         if not queued:
             return

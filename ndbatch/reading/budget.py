@@ -160,7 +160,7 @@ def allocate(pipeline: Pipeline, plan: Plan, leader: Field | None, limits: Limit
     sources = list(row_maps)
     for field in fields:
         _check_mapped(field, buffer_bytes)
-    threads = _threads(sources, limits)
+    threads = _threads(sources, limits, pipeline.transform is not None)
     needs = [
         _measured(RowsNeeded(source, tuple(own)), plan, threads, buffer_bytes)
         for source, own in row_maps.items()
@@ -403,11 +403,12 @@ def _follows_decks(needs: RowsNeeded, plan: Plan, leader: Field | None) -> bool:
     return bool(np.all(needs.first_groups(at(edges)) != needs.first_groups(at(edges - 1))))
 
 
-def _threads(sources: list[Source], limits: Limits) -> int:
+def _threads(sources: list[Source], limits: Limits, transforms: bool) -> int:
     hints, threads = [source.hints for source in sources], limits.num_workers
     remote = any(each.remote for each in hints)
     if threads is None:
-        threads = max(each.threads for each in hints)
+        # A thread helps to gather from any map, but would slow a quick transform of its rows.
+        threads = max(each.threads or int(each.paged and not transforms) for each in hints)
         threads = min(threads, usable_cores()) if threads > 1 else threads
         threads += _WAITING_THREADS * remote
         threads *= not any(each.thread_bound for each in hints)

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -147,11 +147,9 @@ def request_from_file(descriptor: int, starts: Rows, stops: Rows) -> int:
 
 def request_from_map(array: Array, starts: Rows, stops: Rows) -> int:
     """Ask for runs of an array's rows, if it is mapped."""
-    pages = map_of(array)
-    if pages is None or not hasattr(mmap, "MADV_WILLNEED"):
+    if map_of(array) is None or not hasattr(mmap, "MADV_WILLNEED"):
         return 0
-    offset = array.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
-    return request_rows(partial(_advise, pages), offset, axes_of(array), starts, stops)
+    return request_rows(_advise, array.ctypes.data, axes_of(array), starts, stops)
 
 
 def axes_of(array: Array) -> list[tuple[int, int]]:
@@ -203,10 +201,11 @@ def grid_places(shape: tuple[int, ...], each: int = 1) -> Iterator[tuple[Rows, .
         yield np.unravel_index(np.arange(stretch.start, stretch.stop), shape)
 
 
-def _advise(pages: mmap.mmap, starts: Rows, stops: Rows) -> int:
+def _advise(starts: Rows, stops: Rows) -> int:
+    """Ask for stretches of addresses. Python's own `madvise` would hold the GIL meanwhile."""
     starts, sizes = _requests(starts, stops)
-    each = itertools.repeat(mmap.MADV_WILLNEED), starts.tolist(), sizes.tolist()
-    deque(map(pages.madvise, *each), 0)
+    each = starts.tolist(), sizes.tolist(), itertools.repeat(mmap.MADV_WILLNEED)
+    deque(map(_c_library().madvise, *each), 0)
     return int(sizes.sum())
 
 
@@ -232,6 +231,7 @@ def _c_library() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_long
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 

@@ -93,10 +93,10 @@ def test_each_chunk_is_decoded_once_in_a_run(storage, buffer_bytes, tmp_path):
 def test_planned_patches_give_the_garbage_collector_no_work(tmp_path):
     volumes = scans(tmp_path, [np.ones((128, 128, 64), "f4")], chunks=(8, 8, 64), compression=1)
     patches = volumes.patches((64, 64, 64), stride=1)
-    it = NDArrayIter(patches, None, 1, True, seed=0, epoch_size=200, num_workers=0)
+    it = NDArrayIter(patches, None, 1, True, seed=0, epoch_size=600, num_workers=0)
     it.next()
     before = gc.get_stats()[0]["collections"]
-    assert sum(1 for _ in it) == 199
+    assert sum(1 for _ in it) == 599
     assert gc.get_stats()[0]["collections"] - before < 3
 
 
