@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import os
 import traceback
+import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
@@ -76,6 +78,7 @@ class _Pass(Generic[B]):
             try:
                 if self.feed is None or self._pid != os.getpid():  # A fork has no threads.
                     self.feed, self._pid = source.feed(self.epoch, self._read), os.getpid()
+                    _READING.add(self)
                 del self._block[:-1]  # Their memory is in the cache, and so is best used again.
                 self._block = next(self.feed)
             except BaseException as error:
@@ -109,6 +112,16 @@ class _Pass(Generic[B]):
     def __getstate__(self) -> dict[str, Any]:
         kept = {"_read": self.taken, "looped": self.looped, "loaded_from": self.loaded_from}
         return vars(_Pass(self.epoch)) | kept
+
+
+_READING: weakref.WeakSet[_Pass[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _pause_all() -> None:
+    """Python may clear our modules before it drops a loop, which could then no longer clean up."""
+    for each in list(_READING):
+        each.pause()
 
 
 def _drop_our_locals(error: BaseException) -> None:

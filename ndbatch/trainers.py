@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -468,8 +469,7 @@ def recover_state(dataset: object, check: Callable[[Any], None]) -> None:
     modules = (sys.modules.get(f"{name}.loops.fit_loop") for name in LIGHTNING)
     if not (classes := {module._FitLoop for module in modules if module}):
         return
-    # Lightning gives a loader no way to its trainer.
-    for loop in [each for each in gc.get_objects() if type(each) in classes]:
+    for loop in _fit_loops(classes):
         loaders = getattr(loop._combined_loader, "flattened", ())
         stateful = (each for each in loaders if hasattr(each, "load_state_dict"))
         states = getattr(loop, "_combined_loader_states_to_load", ())  # From Lightning 2.2 on.
@@ -480,3 +480,13 @@ def recover_state(dataset: object, check: Callable[[Any], None]) -> None:
                 elif not loop.epoch_loop.batch_progress.is_last_batch:  # A stop has cut it short.
                     check(state)
                 return
+
+
+def _fit_loops(classes: set[type]) -> Iterator[Any]:
+    """Lightning gives a loader no way to its trainer, so look where one can be found."""
+    # The collector does not list what `gc.freeze()` has hidden. A fit on the main thread has this.
+    for handler in getattr(signal.getsignal(signal.SIGTERM), "signal_handlers", ()):
+        trainer = getattr(getattr(handler, "__self__", None), "trainer", None)
+        if type(loop := getattr(trainer, "fit_loop", None)) in classes:
+            yield loop
+    yield from [each for each in gc.get_objects() if type(each) in classes]

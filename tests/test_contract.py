@@ -339,6 +339,7 @@ def account(batch):
 
 @pytest.mark.parametrize("tail", TAILS)
 @pytest.mark.parametrize("kind", [with_jax(kind) if kind == "jax" else kind for kind in SOURCES])
+@pytest.mark.once
 def test_a_state_from_any_step_gives_the_unbroken_runs_batches(kind, tail, stored, tmp_path):
     rng, (ranks, make) = seeded(kind, tail), SOURCES[kind]
     for ordering in ("plain", "weights", "chunks", "buckets")[: 3 if tail == "roll_over" else 4]:

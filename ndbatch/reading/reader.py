@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -269,6 +270,8 @@ class SourceRows:
                 return next(samples)
             return self.read(indices[place : place + 1]).row(0)
 
+        if scans:  # Or Python's exit may drop it only after our modules have been cleared.
+            weakref.finalize(get, _close_unless_running, samples)
         return get
 
     def read(self, indices: Indices) -> Column:
@@ -284,6 +287,11 @@ class SourceRows:
     def _prefetcher(self) -> Prefetcher | None:
         needs = RowsNeeded(self.view.source, (None,))
         return prefetcher_for(needs, _LEAST_BUFFER_BYTES) if needs.source.hints.paged else None
+
+
+def _close_unless_running(generator: Any) -> None:
+    if not generator.gi_running:
+        generator.close()
 
 
 def scan_view(

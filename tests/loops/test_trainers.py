@@ -1,7 +1,10 @@
 """`ndbatch.torch.DataLoader`: under each trainer, and by itself."""
 
 import doctest
+import gc
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,6 +88,25 @@ def test_resuming_from_any_checkpoint_matches_an_unbroken_run(make, tmp_path):
         resumed = fitted(make(6), tmp_path / f"{name}.ckpt")
         assert resumed.steps == unbroken.steps[int(name[-1]) :], name
         assert torch.equal(resumed.layer.weight, unbroken.layer.weight)
+
+
+@pytest.mark.parametrize("hindrance", ["frozen objects", "another thread"])
+def test_a_model_with_a_schedule_resumes_wherever_its_trainer_is(hindrance, tmp_path):
+    door = Lightning()
+
+    class Scheduled(door.Model):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            if hindrance == "frozen objects":
+                gc.freeze()
+            return super().configure_optimizers()
+
+    unbroken, model = fitted(plain(6), **saving(tmp_path)), Scheduled()
+    path = tmp_path / "step=2.ckpt"
+    fit = partial(door.trainer().fit, model, DataLoader(plain(6)), ckpt_path=path)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(fit).result() if hindrance == "another thread" else fit()
+    assert model.steps == unbroken.steps[2:]
 
 
 @pytest.mark.parametrize("size", [2, 20])

@@ -177,6 +177,8 @@ def test_a_state_passes_torch_load_and_serves_another_backend_and_door(tmp_path)
 def test_a_data_loader_resumes_at_every_step(tail, weights, workers):
     dataset = ArrayDataset(range(10)).transform(lambda n, rng: n + rng.random(), rng=True)
     options = {"last_batch": tail, "weights": weights, **workers}
+    # To fork for each epoch is slow, so only one case does.
+    options["persistent_workers"] = tail != "rollover" or weights is not None
     with (
         DataLoader(dataset, 3, True, last_batch=tail, weights=weights) as old,
         DataLoader(dataset, 3, True, **options) as new,

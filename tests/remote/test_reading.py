@@ -63,6 +63,7 @@ def test_windows_by_chunks_come_in_the_order_of_the_local_file(kind, server):
 @pytest.mark.parametrize("shuffle", [False, True, "chunks"])
 @pytest.mark.parametrize("buffer_bytes", [400_000, 2**29])
 @pytest.mark.parametrize("kind", MAIN)
+@pytest.mark.once
 def test_each_byte_is_fetched_once_in_a_run(kind, buffer_bytes, shuffle, server):
     x = table(20_000) if kind != "zarr2" else table(2000, 240)
     it = NDArrayIter(served(server, kind, x), None, 500, shuffle, buffer_bytes=buffer_bytes)

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ndbatch import DataLoader
 from ndbatch.sources import hdf5
 from ndbatch.workers import pickling
-from tests.support import our_threads, same
+from tests.support import our_threads, python, same
 from tests.workers.scripts import alive
 
 # New interpreters, without the time that JAX takes to import.
@@ -29,6 +29,7 @@ builtins.open, os.stat, os.lstat, os.readlink = map(hidden, (open, os.stat, os.l
 
 
 @pytest.mark.parametrize("where", ["before", "in a hook", "after"])
+@pytest.mark.once
 def test_ctrl_c_while_workers_are_forked_ends_them_and_reaches_the_program(run, where):
     code = f"""
         fork, forks, where = os.fork, [], {where!r}
@@ -80,6 +81,7 @@ def test_ctrl_c_at_any_call_leaves_no_thread_behind():
 
 
 @pytest.mark.parametrize("kind", ["", SPAWN], ids=["fork", "spawn"])
+@pytest.mark.once
 def test_running_out_of_descriptors_is_an_error_that_leaves_no_worker(run, kind):
     code = """
         import resource
@@ -221,3 +223,24 @@ def test_overlapping_windows_of_an_array_are_not_spelled_out_for_a_new_interpret
         os.replace(tmp_path / "y.npy", tmp_path / "x.npy")
         with pytest.raises(OSError, match="has been replaced"):
             pickle.loads(sent)
+
+
+def test_loops_that_outlive_our_modules_end_quietly(stored):
+    code = """
+        import multiprocessing  # Then the script's names are cleared after those of later modules.
+        import os, sys, ndbatch
+        os.dup2(1, 2)
+        rows = ndbatch.open_array(sys.argv[1])
+        samples = ndbatch.ArrayDataset(rows).transform(abs)
+        loops = [
+            iter(ndbatch.NDArrayIter(rows, None, 4, True, buffer_bytes=2**20)),
+            iter(ndbatch.PrefetchingIter([ndbatch.NDArrayIter(rows, None, 4)])),
+            iter(ndbatch.DataLoader(samples, 4, num_workers=2)),
+            iter(ndbatch.DataLoader(samples, 4, num_workers=2, thread_pool=True)),
+            iter(ndbatch.ArrayDataset(rows)),
+        ]
+        print(len(list(map(next, loops))))
+        sys.kept = list(sys.modules.values())  # As gc.freeze() can keep them.
+    """
+    table = stored(np.ones((20_000, 32)), chunks=(256, 32), compression=1)
+    assert python(code, table.file.filename) == "5\n"
