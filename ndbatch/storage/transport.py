@@ -31,7 +31,7 @@ T = TypeVar("T")
 TRIES, FIRST_PAUSE = 9, 0.05
 #: A connection that is silent for this long has failed.
 STALL_SECONDS = 10.0
-_IN_FLIGHT, _CLOSING_SECONDS = 64, 1.0
+_IN_FLIGHT, _CLOSING_SECONDS, _RESERVED_BYTES = 64, 1.0, 2**21
 # What other file systems call the part of a file's `info` that changes with its bytes.
 _TAGS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "modify", "created")
 # Both are by process, since a fork has none of its parent's threads.
@@ -234,9 +234,12 @@ async def _whole(
         raise _BadAnswer(NO_RANGES)
     elif headers.get("content-encoding", "identity") == "identity" and "content-length" in headers:
         size = int(headers["content-length"])
-    wanted, data = min(n for n in (stop, size, 2**62) if n is not None) - start, bytearray()
-    while len(data) < wanted and (piece := await read(min(wanted - len(data), 2**20))):
-        data += piece
+    wanted, done = min(n for n in (stop, size, 2**62) if n is not None) - start, 0
+    # To grow many answers side by side would leave gaps in the heap. A stated size may be false.
+    data = bytearray(min(wanted, _RESERVED_BYTES) if size else 0)
+    while done < wanted and (piece := await read(min(wanted - done, 2**20))):
+        data[done : (done := done + len(piece))] = piece
+    del data[done:]
     if size is None and len(data) == wanted:
         raise _BadAnswer(NO_RANGES)
     if size is not None and len(data) != wanted:
