@@ -96,6 +96,7 @@ def remote(at: Setting) -> Race:
 
     file = remote.FILES["gzip table"](path := at.folder / "file")
     url = f"{at.stack.enter_context(remote.serving(at.folder))[0]}/file"
+    remote.ours(url, file).close()  # This imports the client, which the peak should not count.
 
     def first(_: Any) -> Runner:
         return whole(lambda: ((x, None) for (x,) in remote.ours(url, file)))

@@ -54,8 +54,9 @@ _PLANNED_BYTES = 64
 # The threads drain at the end of a span, so it holds at least this many blocks for each.
 _BLOCKS_A_THREAD = 32
 # Requests to a server get half of the working memory and this share of an idle buffer, up to
-# what fills a fast network. Some threads wait for them, so there are a few more than cores.
-_FETCHING_SHARE, _MOST_FETCHING_BYTES, _WAITING_THREADS = 3 / 4, 2**26, 4
+# what fills a fast network. Their connections have buffers too, which the rest leaves room for.
+# Some threads wait for them, so there are a few more than cores.
+_FETCHING_SHARE, _MOST_FETCHING_BYTES, _WAITING_THREADS = 2 / 5, 2**26, 4
 # A part that uses a group this often on average needs nearly every one.
 _CERTAIN_USES = 3
 # Larger jobs spend less of their time on calls and under the GIL, and take working memory in step.
