@@ -64,6 +64,8 @@ def _loop() -> asyncio.AbstractEventLoop:
         selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
         loop = asyncio.SelectorEventLoop(selector())
         if _LOOPS.setdefault(os.getpid(), loop) is loop:
+            # Faults reach their callers. asyncio would also log the requests that an exit abandons.
+            loop.set_exception_handler(lambda *_: None)
             threading.Thread(target=loop.run_forever, name="ndbatch-network", daemon=True).start()
         else:
             loop.close()
