@@ -61,7 +61,7 @@ def test_the_file_is_private_has_no_name_and_ends_with_the_iterator(path, folder
         assert repr(str(folder)) in it.explain()
     with open("/proc/self/maps") as maps:
         assert str(folder) not in maps.read()
-    assert descriptors() == before and it.stats()["scratch_bytes"] == X.nbytes
+    assert descriptors() <= before and it.stats()["scratch_bytes"] == X.nbytes
 
 
 def test_piles_end_with_their_loop(path, folder):

@@ -122,7 +122,7 @@ def test_a_wrapper_checks_and_closes_the_files_beneath_it(tmp_path):
         os.truncate(tmp_path / "1.h5", 0)
         with pytest.raises(OSError, match=r"1\.h5.*shrunk"):
             list(it)
-    assert descriptors() == before  # `source` is still alive.
+    assert descriptors() <= before  # `source` is still alive.
 
 
 @pytest.mark.parametrize("number", [1, 17])

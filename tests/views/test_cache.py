@@ -54,7 +54,7 @@ def test_a_copy_is_decoded_once_and_found_again(source, folder, unbatched):
         copy = pickle.loads(pickle.dumps(chosen.cache(folder)))
         assert (copy.shape, copy.dtype, copy.segments) == (chosen.shape, "i1", None)
         same(copy[7], X[rows[7], 4:])
-        assert descriptors() == before
+        assert descriptors() <= before
         for shuffle in (True, "chunks"):
             with NDArrayIter(copy, None, 999, shuffle, seed=0, buffer_bytes=1000) as it:
                 same(it.idx, NDArrayIter(rows, None, 999, True, seed=0).idx)

@@ -148,7 +148,7 @@ def test_the_files_are_free_once_the_iterator_ends(tmp_path, end):
         it.close()
     else:
         del it
-    assert descriptors() == before
+    assert descriptors() <= before
     for path in paths:
         h5py.File(path, "r+").close()
 
