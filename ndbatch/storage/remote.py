@@ -28,8 +28,8 @@ T = TypeVar("T")
 
 #: How often a wait for the network looks whether it is still wanted.
 POLL_SECONDS = 0.1
-# A longer range is fetched over several connections.
-_PIECE_BYTES = 2**21
+#: A longer range is fetched over several connections.
+PIECE_BYTES = 2**21
 # Ranges are merged across gaps up to this size, smallest first, while that adds at most this share.
 _MOST_GAP_BYTES, _GAP_SHARE = 2**18, 0.1
 NO_RANGES = "its server ignores ranges"
@@ -240,8 +240,8 @@ class _Range:
 
     def __init__(self, location: Location, start: int, stop: int) -> None:
         self.start, self.stop, self.pieces = start, stop, list[Future[Answer | OSError]]()
-        for low in range(start, stop, _PIECE_BYTES):
-            high = min(stop, low + _PIECE_BYTES)
+        for low in range(start, stop, PIECE_BYTES):
+            high = min(stop, low + PIECE_BYTES)
             self.pieces.append(location.client.get(location.path, low, high))
 
     def __del__(self) -> None:
@@ -297,7 +297,7 @@ class RemoteFile:
         for offset, size in zip(offsets, sizes, strict=True):
             own = size and (_holding(known, offset, size) or _holding(new, offset, size))
             while own and size:
-                number, within = divmod(offset - own.start, _PIECE_BYTES)
+                number, within = divmod(offset - own.start, PIECE_BYTES)
                 if own.pieces[number] is not last:
                     data = memoryview(self.received(last := own.pieces[number]).data)
                 if not (count := len(piece := data[within : within + size])):  # The file has ended.

@@ -23,7 +23,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ndbatch.storage.bytes import Unreachable
-from ndbatch.storage.remote import NO_RANGES, Answer, System, Version
+from ndbatch.storage.remote import NO_RANGES, PIECE_BYTES, Answer, System, Version
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 TRIES, FIRST_PAUSE = 9, 0.05
 #: A connection that is silent for this long has failed.
 STALL_SECONDS = 10.0
-_IN_FLIGHT, _CLOSING_SECONDS, _RESERVED_BYTES = 64, 1.0, 2**21
+_IN_FLIGHT, _CLOSING_SECONDS = 64, 1.0
 # What other file systems call the part of a file's `info` that changes with its bytes.
 _TAGS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "modify", "created")
 # Both are by process, since a fork has none of its parent's threads.
@@ -64,8 +64,6 @@ def _loop() -> asyncio.AbstractEventLoop:
         selector = getattr(selectors, "PollSelector", selectors.DefaultSelector)
         loop = asyncio.SelectorEventLoop(selector())
         if _LOOPS.setdefault(os.getpid(), loop) is loop:
-            # Faults reach their callers. asyncio would also log the requests that an exit abandons.
-            loop.set_exception_handler(lambda *_: None)
             threading.Thread(target=loop.run_forever, name="ndbatch-network", daemon=True).start()
         else:
             loop.close()
@@ -81,7 +79,9 @@ class Client:
         self._loop, self._slots = _loop(), asyncio.Semaphore(_IN_FLIGHT)
         # The requests that have been answered, and the fault of the last that was given up.
         self._answered, self._given_up = 0, Unreachable()
-        weakref.finalize(self, _close, self._files, self._loop, os.getpid())
+        # The loop itself holds a task only weakly.
+        self._tasks: set[asyncio.Task[Any]] = set()
+        weakref.finalize(self, _close, self._files, self._tasks, self._loop, os.getpid())
 
     def get(self, path: str, start: int, stop: int | None) -> Future[Answer | OSError]:
         """Start to fetch a range, or as much of it as the file has."""
@@ -102,7 +102,10 @@ class Client:
         return await asyncio.to_thread(self._files.ls, path, detail=True)
 
     async def _tried(self, attempt: Callable[[], Awaitable[T]]) -> T | OSError:
-        earlier = self._given_up
+        earlier, task = self._given_up, asyncio.current_task()
+        assert task is not None
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
         async with self._slots:
             if self._given_up is not earlier:  # Or each that is queued would wait as long again.
                 return self._given_up
@@ -143,10 +146,15 @@ class Client:
         return await asyncio.to_thread(get)
 
 
-def _close(files: Any, loop: asyncio.AbstractEventLoop, pid: int) -> None:
-    """Close the connections of a file system. Its own finalizer would wait for that."""
+def _close(
+    files: Any, tasks: set[asyncio.Task[Any]], loop: asyncio.AbstractEventLoop, pid: int
+) -> None:
+    """End a file system's requests and connections. Its own finalizer would wait for that."""
 
     async def close() -> None:
+        for task in tasks:  # Only an exit leaves any.
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         for session in (getattr(files, name, None) for name in ("_session", "_s3")):
             if session is not None:
                 await session.close()
@@ -238,7 +246,7 @@ async def _whole(
         size = int(headers["content-length"])
     wanted, done = min(n for n in (stop, size, 2**62) if n is not None) - start, 0
     # To grow many answers side by side would leave gaps in the heap. A stated size may be false.
-    data = bytearray(min(wanted, _RESERVED_BYTES) if size else 0)
+    data = bytearray(min(wanted, PIECE_BYTES) if size else 0)
     while done < wanted and (piece := await read(min(wanted - done, 2**20))):
         data[done : (done := done + len(piece))] = piece
     del data[done:]
