@@ -8,7 +8,7 @@ import os
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +42,13 @@ from ndbatch.sources.matrix import check_form, check_indices
 from ndbatch.sources.memory import Computed
 from ndbatch.sources.outline import batch_axis
 from ndbatch.sources.protocol import JOB_BYTES, Crop, File, Hints, RowGroups, Source
-from ndbatch.sources.zarr_files import Folder, anchored, is_zarr_array, open_chunks
+from ndbatch.sources.zarr_files import (
+    Folder,
+    anchored,
+    is_zarr_array,
+    open_chunks,
+    remote_folder_of,
+)
 from ndbatch.sources.zarr_remote import RemoteFolder
 from ndbatch.stats import count_read
 from ndbatch.storage.layout import Piece, Tile, grid, tiles
@@ -75,11 +81,13 @@ def inside_array_like() -> bool:
 
 
 @contextmanager
-def array_like_lock() -> Iterator[None]:
-    """Keep other threads from reading any array-like."""
+def array_like_lock(array: Any) -> Iterator[None]:
+    """Keep other threads from reading any array-like, while this one reads `array`."""
+    if remote_folder_of(array):  # That store is ours and thread-safe, and mostly waits.
+        yield
+        return
     outer = inside_array_like()
-    exempt = getattr(_thread, "exempt", False)
-    with nullcontext() if exempt else _LOCKS.setdefault(os.getpid(), threading.RLock()):
+    with _LOCKS.setdefault(os.getpid(), threading.RLock()):
         try:
             _thread.inside = True
             yield
@@ -87,19 +95,15 @@ def array_like_lock() -> Iterator[None]:
             _thread.inside = outer
 
 
-@contextmanager
-def without_array_like_lock() -> Iterator[None]:
-    """Let this thread read without that lock, while it reads only stores of our own."""
-    try:
-        _thread.exempt = True
-        yield
-    finally:
-        _thread.exempt = False
+def answer(
+    title: str, array: Any, key: Any, files: Sequence[File] = (), *, listed: bool = False
+) -> Any:
+    """Return `array[key]`, computed if it is lazy, unless one of the `files` behind it is cut.
 
-
-def answer(title: str, indexer: Any, key: Any, files: Sequence[File] = ()) -> Any:
-    """Return `indexer[key]`, computed if it is lazy, unless one of the `files` behind it is cut."""
-    with array_like_lock():
+    If its rows are `listed`, each axis is indexed by itself where the array can do that.
+    """
+    with array_like_lock(array):
+        indexer = getattr(array, "oindex", array) if listed else array
         for file in files:
             file.check()
         try:
@@ -130,7 +134,7 @@ def chunks_of(array: Any) -> Any:
 
 def open_array_like(title: str, array: Any, layout: str) -> Source:
     """Return the source for an array-like. It raises `SparseRows` for one that is not dense."""
-    with array_like_lock():
+    with array_like_lock(array):
         reader = _Reader(title, array, layout)
     source = open_chunks(reader.array, reader.axis, reader.box, reader.watched)
     source = source or (_best_source(reader) if reader.declared else None)
@@ -151,7 +155,7 @@ def _is_damage(error: Exception) -> bool:
 
 def _best_source(reader: _Reader) -> Source | None:
     """Return a source that reads many rows at a time, if the object gives them as it should."""
-    with array_like_lock():
+    with array_like_lock(reader.array):
         many = _ManyRows(reader)
     # An object that takes one row can answer an array of them with any error, or with its axes in
     # another order. A count that no other axis has shows the latter.
@@ -238,10 +242,9 @@ class _Reader:
         """Return its answer, and whether that had a dtype of its own."""
         axis, listed = self.axis, isinstance(rows, np.ndarray)
         key = (*(box or [slice(None)] * axis)[:axis], rows, *box[axis:]) if axis or box else rows
-        with array_like_lock():
-            indexer = getattr(self.array, "oindex", self.array) if listed else self.array
+        with array_like_lock(self.array):
             try:
-                values = answer(self.title, indexer, key, self.watched)
+                values = answer(self.title, self.array, key, self.watched, listed=listed)
             finally:  # It explains a failed read too.
                 for folder in self.watched if is_zarr_array(self.array) else ():
                     assert isinstance(folder, Folder | RemoteFolder)

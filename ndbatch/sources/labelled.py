@@ -67,7 +67,7 @@ def open_netcdf4(title: str, variable: Any, layout: str) -> Source:
 
 def meaning_in_netcdf4(variable: Any, axis: int, labels: bool) -> Meaning:
     """Return the meaning of a netCDF4 variable with its rows on `axis`."""
-    with array_like_lock():
+    with array_like_lock(variable):
         attributes, packing = _attributes(variable), None
         axes = tuple(_axis(each, labels) for each in rows_first(variable.get_dims(), axis)[1:])
         if isinstance(dtype := variable.dtype, np.dtype):

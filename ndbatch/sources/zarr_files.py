@@ -53,8 +53,8 @@ def folder_of(item: Any) -> str | None:
 
 
 def remote_folder_of(item: Any) -> RemoteFolder | None:
-    """Return the files of an array or a group that we have opened at a URL."""
-    return getattr(item.store, "remote_folder", None)
+    """Return the files of a zarr array or group, if it is one that we have opened at a URL."""
+    return getattr(item.store, "remote_folder", None) if _is_zarr(item) else None
 
 
 def anchored(value: Any) -> Any:

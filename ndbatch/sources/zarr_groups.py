@@ -50,7 +50,7 @@ def open_zarr_group(title: str, value: Any, layout: str) -> Source:
             f"AnnData CSR matrix or column. {remedy if kind else 'Pass one of its arrays.'}"
         )
     data, indices = (open_array_like(title, group[name], "N") for name in ("data", "indices"))
-    with array_like_lock():
+    with array_like_lock(group):
         shape, stored = tuple(map(int, group.attrs["shape"])), group["indptr"]
         check_form(title, shape, layout)
         check_pointer_count(title, stored.shape, shape[0])
@@ -81,7 +81,7 @@ def unwrapped(value: Any) -> Any:
 def _column(title: str, group: Any, kind: str) -> Source:
     """Return the source for a categorical or a nullable column."""
     named = f"{title}, zarr group {group.path!r},"
-    with array_like_lock():
+    with array_like_lock(group):
         if kind == "categorical":
             names = group["categories"]
             count = (names["values"] if _is_group(names) else names).shape[0]
@@ -100,8 +100,7 @@ _REACH = 2
 
 def meaning_of(title: str, value: Any, axis: int, labels: bool) -> Meaning:
     """Return the meaning of `value`, if its rows are on `axis`, with or without its `labels`."""
-    with array_like_lock():
-        item = unwrapped(value)
+    with array_like_lock(item := unwrapped(value)):
         tree, meaning = _tree(title, item), Meaning()
         if is_zarr_array(item):
             meaning, shape = _of_array(title, item, axis, labels, tree), item.shape

@@ -35,7 +35,9 @@ class RemoteFolder:
         # The version of each file that has been asked for, and the bytes of the metadata.
         self._versions: dict[str, Version | None] = {}
         self._metadata: dict[str, bytes | None] = {}
-        self._opened, self._unconfirmed = 0.0, False
+        self._opened = 0.0
+        # A new object whenever a chunk is not found, and the last after which its array was seen.
+        self._lacked = self._confirmed = object()
         self._refuses_missing = self._refused = False
 
     def exists(self) -> bool:
@@ -93,22 +95,17 @@ class RemoteFolder:
         late = version is not None and 0 < self._opened < version.written
         if (first and first[:2]) != (version and version[:2]) or late:
             raise changed(repr(str(self.location.at(key.split("/"))))) from None
-        self._unconfirmed |= version is None and posixpath.basename(key) not in _METADATA
+        if version is None and posixpath.basename(key) not in _METADATA:
+            self._lacked = object()
 
     def require_chunks(self, places: object = None) -> None:
         """Raise if chunks that were not found may have been removed, together with their array."""
-        if self._unconfirmed:
-            self._unconfirmed = False
+        if (lacked := self._lacked) is not self._confirmed:
             marks = [key for key, data in list(self._metadata.items()) if data]
             files = [self.file(key) for key in marks if posixpath.basename(key) in MARKS]
-            try:
-                for file, request in [
-                    (f, f.location.client.get(f.location.path, 0, 1)) for f in files
-                ]:
-                    file.received(request)
-            except BaseException:
-                self._unconfirmed = True
-                raise
+            for file, sent in [(f, f.location.client.get(f.location.path, 0, 1)) for f in files]:
+                file.received(sent)
+            self._confirmed = lacked
 
     def members(self, path: str) -> list[str]:
         """Return the names in a group, from consolidated metadata if its server lists nothing."""

@@ -9,7 +9,7 @@ import os
 import posixpath
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from ndbatch.arrays import Array, native
 from ndbatch.sources import zarr_groups
-from ndbatch.sources.array_like import open_array_like, without_array_like_lock
+from ndbatch.sources.array_like import open_array_like
 from ndbatch.sources.matrix import check_form
 from ndbatch.sources.named import Container, Entry, listed, natural, no_rows
 from ndbatch.sources.outline import Outline, Stamps, layout_for, row_axis
@@ -77,14 +77,12 @@ class ZarrStore(Container):
         return [Entry(steps, repr([arrays, shape[1:], units]), sum(shape[:1]))]
 
     def outlines(self, names: Sequence[str], axis: int | None, labels: bool) -> list[Outline]:
-        with self._unlocked():
-            return [self._outline(name, axis, labels) for name in names]
+        return [self._outline(name, axis, labels) for name in names]
 
     def sources(
         self, title: str, names: Sequence[str], axis: int | None, held: bool
     ) -> list[Source | Array]:
-        with self._unlocked():
-            return [_opened(title, self._unchanged(name), axis or 0) for name in names]
+        return [_opened(title, self._unchanged(name), axis or 0) for name in names]
 
     def stamps(self, names: Sequence[str]) -> Stamps | None:
         if self.remote:  # Any one of millions of chunks may have been written.
@@ -120,12 +118,6 @@ class ZarrStore(Container):
         if isinstance(source, Source):
             return Outline.of(source.spec, meaning)
         return Outline("dense", (), source.dtype, meaning)
-
-    @contextmanager
-    def _unlocked(self) -> Iterator[None]:
-        """Many stores are opened at once, and each spends its time waiting for a server."""
-        with without_array_like_lock() if self.remote else nullcontext():
-            yield
 
     def _unchanged(self, name: str) -> Any:
         form = _form(item := self._item(name))

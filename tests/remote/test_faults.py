@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import h5py
@@ -23,7 +24,7 @@ from ndbatch.storage import transport
 from tests.remote.files import MAIN, WRITERS, table
 from tests.remote.server import Server
 from tests.remote.test_reading import check, served
-from tests.support import our_threads, python, same
+from tests.support import Lazy, our_threads, python, same
 
 pytestmark = pytest.mark.usefixtures("impatient")
 FAULTS = [503, 500, 429, "cut", "drop", "shifted", "whole"]
@@ -199,6 +200,35 @@ def test_ctrl_c_ends_a_wait_and_leaves_no_thread(kind, num_workers, server, monk
     it.close()
     gc.collect()
     assert set(our_threads()) <= before
+
+
+def test_a_chunk_that_zarr_waits_for_holds_up_no_other_read(server, monkeypatch):
+    monkeypatch.setattr(transport, "STALL_SECONDS", 60)
+    zarr, x = pytest.importorskip("zarr"), table(40)
+    version = {} if zarr.__version__.startswith("2.") else {"zarr_format": 2}
+    # Only zarr itself decodes chunks in this order.
+    zarr.array(x, store=str(server.folder / "data"), chunks=(10, 24), order="F", **version)
+    rows, asked, others_read = (
+        open_array(f"{server.url}/data"),
+        threading.Event(),
+        threading.Event(),
+    )
+    waits = []
+
+    def fault(request):
+        if request.path == "data/3.0":
+            asked.set()
+            waits.append(others_read.wait(10))
+
+    server.fault = fault
+    with ThreadPoolExecutor(1) as pool:
+        last = pool.submit(rows[30:].read)
+        assert asked.wait(60)
+        same(rows[10:20].read(), x[10:20])
+        same(NDArrayIter(Lazy(x), None, 40).next().data[0], x)
+        others_read.set()
+        same(last.result(), x[30:])
+    assert waits == [True]
 
 
 @pytest.mark.parametrize("kind", ["gzip", "szip", "zarr2"])
