@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import signal
 import sys
 from contextlib import ExitStack, suppress
 
@@ -19,6 +20,8 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["KERAS_BACKEND"] = "jax"
 # For the interpreters that tests start.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests/startup")])
+# A shell's `&` has SIGINT ignored, and the tests of Ctrl-C would wait for good.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection():

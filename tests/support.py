@@ -11,7 +11,7 @@ import textwrap
 import threading
 import tracemalloc
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import h5py
@@ -132,7 +132,12 @@ def traced_peak():
 
 
 def descriptors():
-    return len(os.listdir("/dev/fd"))
+    """Return the set of what is open, so that no close can make up for a leak."""
+    found = set()
+    for number in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # The listing's own is closed by now.
+            found.add((number, *os.fstat(number)[1:3]))
+    return found
 
 
 def python(code, *arguments, **environment):

@@ -113,7 +113,7 @@ def test_no_thread_or_descriptor_outlives_a_loop(leave, transform, on_disk):
     options = {"transform": transform, "num_workers": 2, "buffer_bytes": 500_000}
     it = NDArrayIter(on_disk, None, 64, True, scratch=False, **options)
     leave(it)
-    assert (our_threads(), descriptors()) == ([], before)
+    assert not our_threads() and descriptors() <= before
 
 
 def test_dropping_the_iterator_frees_everything_without_the_collector(on_disk):

@@ -179,7 +179,7 @@ def test_a_join_of_globs_holds_no_more_files_open_than_one_glob(stored):
     joined, before = concat([open_hdf5(paths * 4, "x") for _ in range(5)]), descriptors()
     with NDArrayIter(joined, None, 400) as it:
         same(it.next().data[0], np.tile(X[:4], (100, 1)))
-        assert descriptors() <= before + 16
+        assert len(descriptors() - before) <= 16
 
 
 def order(*inputs, **options):

@@ -244,3 +244,15 @@ def test_loops_that_outlive_our_modules_end_quietly(stored):
     """
     table = stored(np.ones((20_000, 32)), chunks=(256, 32), compression=1)
     assert python(code, table.file.filename) == "5\n"
+
+
+def test_an_exit_handler_can_finish_a_loop(stored):
+    code = """
+        import atexit, sys
+        atexit.register(lambda: print(sum(len(b.index) for b in loop)))
+        import ndbatch
+        it = ndbatch.NDArrayIter(ndbatch.open_array(sys.argv[1]), None, 100, buffer_bytes=2**18)
+        next(loop := iter(it))
+    """
+    table = stored(np.ones((20_000, 32)), chunks=(256, 32), compression=1)
+    assert python(code, table.file.filename) == "19900\n"
