@@ -129,10 +129,17 @@ def ranges(starts: Rows, stops: Rows) -> Rows:
 
 
 def disjoint(starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
-    """Return ascending runs, some of them empty, that cover what these do, each number once."""
-    starts, stops = np.sort(starts), np.sort(stops)  # Sorted apart, they cover the same numbers.
-    starts[1:] = np.maximum(starts[1:], stops[:-1])
-    return starts, stops
+    """Return ascending runs that do not touch, and cover the same numbers as these."""
+    # Sorted apart, they still cover those. They are often in order already, which suits this sort.
+    starts, stops = np.sort(starts, kind="stable"), np.sort(stops, kind="stable")
+    apart = np.ones(len(starts) + 1, bool)
+    np.greater(starts[1:], stops[:-1], out=apart[1:-1])
+    return starts[apart[:-1]], stops[apart[1:]]
+
+
+def consecutive(ascending: Rows) -> list[range]:
+    """Return ascending numbers as the fewest ranges."""
+    return list(map(range, *(ends.tolist() for ends in disjoint(ascending, ascending + 1))))
 
 
 def spelled_out(rows: RowList) -> Rows:

@@ -270,14 +270,9 @@ class Cursor(Generic[B]):
     def __next__(self) -> B:
         if self._ready:
             return self._ready.pop()
-        if (
-            self._pass is not None
-            and self._pass.feed is not None
-            and self._ready is self._pass.ready
-        ):
-            return self._pass.take(
-                self._stream.source, self._stream.counters
-            )  # Mid-epoch, between two blocks.
+        own = self._pass
+        if own is not None and own.feed is not None and self._ready is own.ready:  # Mid-epoch.
+            return own.take(self._stream.source, self._stream.counters)
         return self._advance()
 
     def __getstate__(self) -> tuple[Any, ...]:

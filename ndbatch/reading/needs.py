@@ -17,6 +17,7 @@ from ndbatch.arrays import (
     allocate,
     at,
     computed,
+    disjoint,
     index_dtype,
     pointers_for,
     ranges,
@@ -343,10 +344,8 @@ class RowsNeeded:
     def union(self, rows: Rows) -> tuple[Rows, Rows]:
         """Return ascending runs that do not touch, with each stored row that `rows` need."""
         rows = np.sort(rows)  # Then most runs are merged within their stretch.
-        found = [_merged(*self.runs(rows[stretch])) for stretch in self._stretches(len(rows))]
-        return (
-            found[0] if len(found) == 1 else _merged(*map(np.concatenate, zip(*found, strict=True)))
-        )
+        found = [disjoint(*self.runs(rows[stretch])) for stretch in self._stretches(len(rows))]
+        return disjoint(*map(np.concatenate, zip(*found, strict=True))) if found[1:] else found[0]
 
     def stored(self, rows: Rows) -> StoredRows:
         """Return the stored rows that `rows` need, ascending and without repeats."""
@@ -386,13 +385,6 @@ class RowsNeeded:
 
     def _stretches(self, count: int) -> Iterator[slice]:
         return stretches(count, max(1, _STRETCH_ROWS // self._groups_each))
-
-
-def _merged(starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
-    # Sorted apart, they cover the same numbers. They are mostly in order, which suits this sort.
-    starts, stops = np.sort(starts, kind="stable"), np.sort(stops, kind="stable")
-    gaps = starts[1:] > stops[:-1]
-    return starts[np.append(True, gaps)], stops[np.append(gaps, True)]
 
 
 def _first_places(numbers: Rows) -> tuple[Rows, Array]:

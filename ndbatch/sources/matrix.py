@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, csr, index_dtype, is_number, native, pointers_for
+from ndbatch.arrays import Array, Rows, csr, disjoint, index_dtype, is_number, native, pointers_for
 from ndbatch.columns import Csr, CsrSpec, dense_array
 from ndbatch.machine import require_memory
 from ndbatch.sources.memory import ColumnSource
@@ -150,8 +150,7 @@ class MatrixSource(Source):
         if (filled := np.count_nonzero(lengths)) < len(rows):
             starts, stops = starts[lengths > 0], stops[lengths > 0]
         if filled and self.groups:  # Rows that follow one another are read as one run.
-            gaps = starts[1:] != stops[:-1]
-            starts, stops = starts[np.append(True, gaps)], stops[np.append(gaps, True)]
+            starts, stops = disjoint(starts, stops)
         data, indices = [
             dense_array(array.take_runs(starts, stops)) if filled else np.empty(0, array.spec.dtype)
             for array in self._arrays

@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ndbatch.arrays import Array, Rows, ranges, stretches
+from ndbatch.arrays import Array, Rows, disjoint, ranges, stretches
 from ndbatch.machine import open_twin
 
 # --------------------------------------------------------------------------------------------------
@@ -212,12 +212,7 @@ def _advise(starts: Rows, stops: Rows) -> int:
 def _requests(starts: Rows, stops: Rows) -> tuple[Rows, Rows]:
     """Return the starts and sizes of ascending requests that name each of the pages once."""
     filled = stops > starts
-    # Sorted apart, starts and stops still cover the same bytes.
-    starts, stops = np.sort(starts[filled]) & -_PAGE, np.sort(stops[filled]) + _PAGE - 1 & -_PAGE
-    if not len(starts):
-        return starts, stops
-    gaps = starts[1:] > stops[:-1]
-    starts, stops = starts[np.append(True, gaps)], stops[np.append(gaps, True)]
+    starts, stops = disjoint(starts[filled] & -_PAGE, stops[filled] + _PAGE - 1 & -_PAGE)
     counts = -((starts - stops) // _REQUEST_BYTES)
     starts = starts.repeat(counts) + ranges(np.zeros_like(counts), counts) * _REQUEST_BYTES
     return starts, np.minimum(stops.repeat(counts) - starts, _REQUEST_BYTES)

@@ -15,9 +15,9 @@ from ndbatch.arrays import (
     RowList,
     Rows,
     compact,
+    consecutive,
     count_below,
     picked,
-    runs_of,
     spelled_out,
 )
 from ndbatch.columns import Column, RowSpec
@@ -159,13 +159,13 @@ def tiles(
     for axis in reversed(range(len(shape))):
         length, step = shape[axis], chunk[axis]
         places = crop[axis] if crop else range(length)
-        runs = _chunk_runs(places, step)
-        width = max(1, min(max((high - low for low, high in runs), default=0), most))
+        runs = consecutive(chunks_holding(places, step))
+        width = max(1, min(max(map(len, runs), default=0), most))
         most //= width
         side = []
-        for first, end in runs:
-            for low in range(first, end, width):
-                high = min(low + width, end)
+        for run in runs:
+            for low in run[::width]:
+                high = min(low + width, run.stop)
                 start, stop = count_below(places, np.array([low, high]) * step).tolist()
                 elements = slice(low * step, min(high * step, length))
                 kept = _shifted(places[start:stop], low * step)
@@ -181,12 +181,6 @@ def chunks_holding(places: RowList, step: int) -> Rows:
     if isinstance(places, range) and places.step <= step and places:
         return np.arange(places[0] // step, places[-1] // step + 1)
     return np.unique(spelled_out(places) // step)
-
-
-def _chunk_runs(places: RowList, step: int) -> list[tuple[int, int]]:
-    chunks = chunks_holding(places, step)
-    runs = runs_of(chunks - np.arange(len(chunks)))
-    return [(int(chunks[low]), int(chunks[high - 1]) + 1) for low, high in runs if high > low]
 
 
 def _shifted(places: RowList, origin: int) -> RowList:

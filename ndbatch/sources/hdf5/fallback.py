@@ -18,6 +18,7 @@ from ndbatch.arrays import (
     DType,
     RowList,
     Rows,
+    consecutive,
     is_number,
     picked,
     pointers_for,
@@ -133,10 +134,11 @@ class SlicedDataset(GroupedDataset):
         length = self.groups.rows
         with self._handle.opened() as dataset:
             self._verifier.verify(dataset, groups)
-            for low, high in runs_of(groups - np.arange(len(groups))):
-                found = dataset[groups[low] * length : (groups[high - 1] + 1) * length]
-                out[low * length :][: len(found)] = found
-                count_read(found.nbytes, bool(dataset.chunks) * (high - low))
+            for run in consecutive(groups):
+                found = dataset[run.start * length : run.stop * length]
+                out[: len(found)] = found
+                out = out[len(run) * length :]
+                count_read(found.nbytes, bool(dataset.chunks) * len(run))
 
     def request(self, starts: Rows, stops: Rows) -> int:
         # A slice may take in the rows between those that are wanted. Without chunks, libhdf5 also
@@ -157,8 +159,8 @@ class SlicedDataset(GroupedDataset):
         with self._handle.opened((axis, rows)) as dataset:
             self._verifier.verify(dataset, groups_holding(rows, self._chunk[0]))
             # One slice serves each run of neighbouring groups.
-            for _, high in runs_of(groups - np.arange(len(groups))):
-                end = (int(groups[high - 1]) + 1) * self.groups.rows
+            for run in consecutive(groups):
+                end = run.stop * self.groups.rows
                 own = slice(done, done := bisect.bisect_left(rows, end, done, key=int))
                 wanted = rows[own]
                 first = int(wanted[0])
@@ -314,13 +316,8 @@ class RaggedDataset(Source):
             return [(0, count)] if count and (elsewhere or dataset.id.get_storage_size()) else []
         corners = [np.zeros(0, np.int64)]
         list_chunks(dataset, lambda *listed: corners.append(listed[3][:, 0]))
-        chunks = np.unique(np.concatenate(corners)) // rows
-        runs = [
-            (chunks[low], chunks[high - 1] + 1)
-            for low, high in runs_of(chunks - np.arange(len(chunks)))
-            if high > low
-        ]
-        return [(a * rows, min(b * rows, count)) for a, b in runs if a * rows < count]
+        runs = consecutive(np.unique(np.concatenate(corners)) // rows)
+        return [(r.start * rows, min(r.stop * rows, count)) for r in runs if r.start * rows < count]
 
     def _stored_elements(self) -> Iterator[Array]:
         """Yield the stored elements, each of which opens with its row's length and heap."""

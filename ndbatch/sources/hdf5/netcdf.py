@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Rows, runs_of
+from ndbatch.arrays import Rows, consecutive
 from ndbatch.sources.hdf5 import allow_list, encodings
 from ndbatch.sources.hdf5.chunks import list_chunks
 from ndbatch.sources.packing import Unwritten, default_fill
@@ -120,8 +120,7 @@ def _unstored(dataset: Any, axis: int, partly: bool) -> list[int]:
     counts, length = grid(dataset.shape, dataset.chunks), dataset.chunks[axis]
     bands, stored = np.unique(np.concatenate(firsts) // length, return_counts=True)
     bands = bands[stored == math.prod(counts) // counts[axis]] if partly else bands
-    runs = runs_of(bands - np.arange(len(bands))) if len(bands) else ()
-    ends = [int(band) * length for a, b in runs for band in (bands[a], bands[b - 1] + 1)]
+    ends = [band * length for run in consecutive(bands) for band in (run.start, run.stop)]
     return [min(edge, count) for edge in (0, *ends, count)]
 
 

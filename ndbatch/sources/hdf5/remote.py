@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import h5py
 import numpy as np
 
-from ndbatch.arrays import Rows, disjoint, ranges, runs_of
+from ndbatch.arrays import Rows, consecutive, disjoint, ranges
 from ndbatch.sources.hdf5 import encodings
 from ndbatch.sources.hdf5.handle import SIGNATURE, Handle
 from ndbatch.sources.named import HEAD_BYTES, SeenFile
@@ -183,10 +183,9 @@ class Pages:
 
     def _fetched(self, work: _Work, stretches: list[tuple[Rows, Rows]]) -> dict[int, bytes]:
         numbers = self._absent(work, *map(np.concatenate, zip(*stretches, strict=True)))
-        runs = [run for run in runs_of(numbers - np.arange(len(numbers))) if run[0] < run[1]]
-        starts = [int(numbers[low]) * _PAGE for low, _ in runs]
-        stops = (min((int(numbers[high - 1]) + 1) * _PAGE, self.file.size) for _, high in runs)
-        sizes = list(map(int.__sub__, stops, starts))
+        runs = consecutive(numbers)
+        starts = [run.start * _PAGE for run in runs]
+        sizes = [min(run.stop * _PAGE, self.file.size) - run.start * _PAGE for run in runs]
         self.file.read_into(starts, sizes, room := memoryview(bytearray(sum(sizes))))
         return dict(zip(numbers.tolist(), _paged(room).values(), strict=True))
 
