@@ -67,6 +67,7 @@ def train(folder: Path, epochs: int) -> torch.nn.Module:
     layers = [torch.nn.Conv3d(1, 8, 3, padding=1), torch.nn.ReLU()]
     layers += [torch.nn.Conv3d(8, 8, 3, padding=1), torch.nn.ReLU()]
     model = torch.nn.Sequential(*layers, torch.nn.Conv3d(8, len(CLASSES), 1))
+    model.to(memory_format=torch.channels_last_3d)  # Convolutions are faster that way.
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(it))
     for x, y in it.repeat(epochs):
