@@ -22,7 +22,7 @@ INSTALL = DIST_EXTRA_CONFIG=$(abspath $(@D))/build.cfg $(@D)/bin/python -m pip i
 # Each environment keeps the package's metadata to itself, so that two can be built at once.
 VENV = -m venv $(@D) && printf '[egg_info]\negg_base = $(abspath $(@D))\n' > $(@D)/build.cfg
 
-.PHONY: demo test lint test-newest test-jax test-oldest test-tensorflow minio bench scaling larger remote patches cold warm trainers beside soak notebooks pictures clean
+.PHONY: demo test lint test-newest test-loops test-jax test-oldest test-tensorflow minio bench scaling larger remote patches cold warm trainers beside soak notebooks pictures clean
 
 demo: $(DEMO)/ready
 	$(DEMO)/bin/python examples/digits.py
@@ -30,7 +30,7 @@ demo: $(DEMO)/ready
 # The suites fill the cores by themselves, and BLAS threads would only spin beside them.
 test: export OMP_NUM_THREADS = 1
 test:
-	$(MAKE) -j4 $(if $(filter output-sync,$(.FEATURES)),-O) test-newest test-oldest test-jax lint
+	$(MAKE) -j3 $(if $(filter output-sync,$(.FEATURES)),-O) test-newest test-oldest test-loops test-jax lint
 
 lint: $(NEWEST)/ready
 	$(NEWEST)/bin/ruff check .
@@ -38,7 +38,11 @@ lint: $(NEWEST)/ready
 	$(NEWEST)/bin/mypy --strict ndbatch
 
 test-newest: $(NEWEST)/ready
-	$(NEWEST)/bin/python -m pytest -m "not jax" -n 2 --dist worksteal
+	$(NEWEST)/bin/python -m pytest -m "not jax" --ignore tests/loops -n 2 --dist worksteal
+
+# The trainers are slow to import, and a process that has them is slow to fork.
+test-loops: $(NEWEST)/ready
+	$(NEWEST)/bin/python -m pytest -m "not jax" tests/loops
 
 # A process that has started JAX cannot fork, so these have one of their own.
 test-jax: $(NEWEST)/ready

@@ -29,9 +29,9 @@ def pytest_collection():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Importing Keras starts JAX, so a run without the JAX tests does not even collect these."""
-    if config.option.markexpr == "not jax" and collection_path.stem in ("test_jax", "test_keras"):
-        return True
+    """Collecting a module imports its frameworks, and importing Keras even starts JAX."""
+    unused = {"not jax": ("test_jax", "test_keras"), "jax": ("test_trainers",)}
+    return collection_path.stem in unused.get(config.option.markexpr, ()) or None
 
 
 def pytest_collection_modifyitems(items):

@@ -85,6 +85,7 @@ def test_odd_members_do_not_hide_the_rest(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+@pytest.mark.once
 def test_a_files_names_stay_text(tmp_path, encoding):
     names = ["esc\x1b[2J", "new\n  exact shuffle: fake", "漢", "\u202eback", "\x9b2J"]
     with h5py.File(tmp_path / "a\x1b.h5", "w") as file:

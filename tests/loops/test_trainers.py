@@ -33,11 +33,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 
 
 @pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("names", ["Lightning Fabric", "Accelerate Transformers"])
-def test_each_row_is_counted_once_before_and_after_a_resume(names, processes, tmp_path):
-    command = ["-m", "tests.loops.trainers", *names.split()]
+def test_each_row_is_counted_once_before_and_after_a_resume(processes, tmp_path):
+    command = ["-m", "tests.loops.trainers", "Lightning", "Fabric", "Accelerate", "Transformers"]
     finished(torchrun(*command) if processes > 1 else [command], tmp_path, HF_HUB_OFFLINE="1")
-    assert len([*tmp_path.glob("* is exact on rank *")]) == 2 * processes
+    assert len([*tmp_path.glob("* is exact on rank *")]) == 4 * processes
 
 
 def fitted(it, path=None, **options):

@@ -61,6 +61,7 @@ def test_keep_evens_out_the_last_two_batches_however_they_are_read(
 
 @pytest.mark.parametrize("tail", ["pad", "roll_over"])
 @pytest.mark.parametrize("share", [1 / 64, 1 / 4, 2])
+@pytest.mark.once
 def test_eight_parts_together_decode_each_chunk_about_once(share, tail, stored):
     x = np.arange(40_003 * 32, dtype=np.float32).reshape(-1, 32)
     dataset = stored(x, chunks=(50, 32), compression=1)

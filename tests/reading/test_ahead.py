@@ -176,7 +176,7 @@ def test_an_epoch_of_one_block_starts_no_thread():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_densified_batches_that_are_kept_are_never_overwritten(backend):
-    matrix = scipy.sparse.random(83, 2**18, 1e-4, "csr", np.float32, 0)
+    matrix = scipy.sparse.random(83, 2**18, 1e-4, "csr", np.float32, np.random.default_rng(0))
     options = {"dense": True, "num_workers": 2, "backend": backend}
     kept = []
     for number, batch in enumerate(NDArrayIter(matrix, None, 4, True, "keep", **options)):

@@ -82,6 +82,7 @@ def test_a_writable_file_is_read_anew_each_epoch(stored):
         ((2000, 40_000), (2000, 100), 2 * 10**7),
     ],
 )
+@pytest.mark.once
 def test_allocations_stay_near_the_buffer(stored, workers, shape, chunks, buffer_bytes):
     dataset = stored(np.ones(shape, np.uint8), chunks=chunks, compression="gzip")
     size = 2**16 // int(np.prod(shape[1:]))

@@ -107,6 +107,7 @@ def draw(rng, layout):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.once
 def test_the_stated_decodes_and_the_bound_on_memory_hold(name, tmp_path):
     layout, rng = LAYOUTS[name](tmp_path), np.random.default_rng(list(name.encode()))
     for scratch_bytes in (None, None, 20 * 10**6, 0):

@@ -142,6 +142,7 @@ def test_rows_that_were_requested_need_no_more_of_the_disk(kind, stored, disk):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.once
 def test_a_cold_source_gives_the_same_rows(kind, workers, stored, tmp_path, sent):
     options = {"num_workers": workers, "buffer_bytes": X.nbytes // 2, "rows": slice(0, None, 3)}
     it = NDArrayIter(KINDS[kind](stored, tmp_path), None, 50, True, "roll_over", **options)

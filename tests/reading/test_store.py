@@ -178,6 +178,7 @@ def test_a_resume_and_a_look_decode_only_the_chunks_of_their_rows(stored, page_c
 
 @pytest.mark.parametrize("cached", [2**40, 2**23])
 @pytest.mark.parametrize("crop", [np.s_[:, :], np.s_[:, 130:]])
+@pytest.mark.once
 def test_a_band_far_larger_than_the_buffer_is_decoded_once(stored, page_cache, cached, crop):
     page_cache(cached)
     values = np.arange(24_000, dtype=np.uint16)[:, None] + np.arange(1200, dtype=np.uint16)

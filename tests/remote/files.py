@@ -27,7 +27,7 @@ def hdf5(file=None, chunked=False, **storage):
 def h5ad(path, x):
     with h5py.File(path, "w") as file:
         matrix = scipy.sparse.csr_matrix(x)
-        write_csr(file, "X", matrix, chunks=(500,), maxshape=(None,), compression="gzip")
+        write_csr(file, "X", matrix, chunks=(500,), maxshape=(None,), compression=1)
     return "X"
 
 
@@ -73,10 +73,10 @@ def anndata_zarr(path, x):
 #: Each writes an array, and returns its key. None depends on the file's name.
 WRITERS = {
     "contiguous": hdf5(),
-    "gzip": hdf5(chunked=True, compression="gzip", shuffle=True),
+    "gzip": hdf5(chunked=True, compression=1, shuffle=True),
     "unfiltered": hdf5(chunked=True),
-    "latest": hdf5({"libver": "latest"}, True, compression="gzip", fletcher32=True),
-    "user-block": hdf5({"userblock_size": 2**15}, True, compression="gzip"),
+    "latest": hdf5({"libver": "latest"}, True, compression=1, fletcher32=True),
+    "user-block": hdf5({"userblock_size": 2**15}, True, compression=1),
     "lzf": hdf5(chunked=True, compression="lzf"),
     "szip": hdf5(chunked=True, compression="szip", compression_opts=("nn", 2)),
     "h5ad": h5ad,

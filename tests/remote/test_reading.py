@@ -86,6 +86,7 @@ def test_only_the_rows_that_are_needed_are_fetched(kind, server):
 
 
 @pytest.mark.parametrize("kind", ["gzip", "h5ad", "npy", "npz", "sharded"])
+@pytest.mark.once
 def test_a_part_of_a_chunk_shuffle_fetches_its_share(kind, server):
     x = table(40_000)
     remote, size = served(server, kind, x), stored_bytes(server.folder / "data")
@@ -262,6 +263,7 @@ def test_workers_read_a_view_that_their_parent_has_used(kind, server, workers):
 
 
 @pytest.mark.parametrize("kind", ["unfiltered", "npy", "zarr2"])
+@pytest.mark.once
 def test_what_is_in_flight_stays_in_the_memory_bound_without_the_collector(kind, server):
     x, buffer_bytes = table(2500, 8000), 2**20
     remote = served(server, kind, x)

@@ -279,6 +279,7 @@ def test_a_build_can_be_killed_at_any_call_of_the_file_system(source, folder, ke
     assert calls > 10
 
 
+@pytest.mark.once
 def test_of_three_processes_one_builds_and_two_wait(source, folder, tmp_path):
     code = """
         import sys, time, numpy as np, ndbatch
@@ -358,6 +359,7 @@ def test_a_damaged_source_leaves_no_copy(source, folder):
     assert files(folder) == []
 
 
+@pytest.mark.once
 def test_a_large_copy_is_built_in_bounded_memory(stored, folder, monkeypatch):
     monkeypatch.setattr("ndbatch.reading.budget.usable_cores", lambda: 2)
     dataset = stored(np.ones((50_000, 1000), np.float32), chunks=(100, 1000), compression=1)
@@ -367,6 +369,7 @@ def test_a_large_copy_is_built_in_bounded_memory(stored, folder, monkeypatch):
     shutil.rmtree(folder)
 
 
+@pytest.mark.once
 def test_progress_is_shown_on_a_terminal_only(source, folder):
     code = "import sys, ndbatch; ndbatch.open_hdf5(sys.argv[1], 'x').cache(sys.argv[2])"
     assert start(code, source, folder / "a", stderr=subprocess.PIPE).communicate() == ("", "")

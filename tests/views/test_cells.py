@@ -278,6 +278,7 @@ def test_gaps_become_nan_in_floats_and_a_group_is_an_input(annotated, tmp_path):
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "chunks"])
+@pytest.mark.once
 def test_only_the_chosen_genes_are_buffered(tmp_path, shuffle):
     data = cells(0, GENES, rows=3000, density=0.2)
     data.write_h5ad(path := tmp_path / "a.h5ad", compression="gzip", compression_opts=1)

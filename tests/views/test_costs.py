@@ -23,6 +23,7 @@ X = np.random.default_rng(0).integers(0, 9, (25_600, 32)).astype(np.float32)
     ("shuffle", "share", "most"),
     [(False, 4, 1.15), (True, 1, 1), (True, 8, 1), ("chunks", 4, 1.999)],
 )
+@pytest.mark.once
 def test_windows_decode_each_chunk_about_once(
     stored, rows, length, stride, shuffle, share, most, workers
 ):

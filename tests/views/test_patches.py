@@ -120,6 +120,7 @@ def test_listed_patches_decode_only_the_chunks_near_them(tmp_path, unbatched):
 
 
 @pytest.mark.parametrize("scratch", [None, False])
+@pytest.mark.once
 def test_a_row_may_be_far_larger_than_the_buffer(scratch, tmp_path):
     with h5py.File(tmp_path / "scan.h5", "w") as file:
         dataset = file.create_dataset(

@@ -97,10 +97,10 @@ def test_act_files_give_their_jpeg_frames_byte_for_byte(tmp_path, variable, work
 @pytest.mark.once
 @pytest.mark.parametrize("layout", ["groups", "files"])
 def test_two_thousand_episodes_are_read_under_a_low_descriptor_limit(tmp_path, layout):
-    for number in range(2000):
-        path = tmp_path / f"{number if layout == 'files' else 0}.h5"
-        with h5py.File(path, "a") as file:
-            file[f"demo_{number}/actions"] = np.full((9, 2), number)
+    for numbers in np.arange(2000).reshape((-1, 1) if layout == "files" else (1, -1)):
+        with h5py.File(tmp_path / f"{numbers[0]}.h5", "w") as file:
+            for number in numbers:
+                file[f"demo_{number}/actions"] = np.full((9, 2), number)
     code = """
         import resource, sys
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
