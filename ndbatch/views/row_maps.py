@@ -40,6 +40,9 @@ class ViewRows(RowMap):
     def __len__(self) -> int:
         return len(self.chosen)
 
+    def __bool__(self) -> bool:
+        return True  # A map of no rows must not pass for `None`, which stands for all of them.
+
     @property
     def ascends(self) -> bool:
         """Whether no row starts earlier in storage than the one before it."""

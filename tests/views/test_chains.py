@@ -150,6 +150,16 @@ def join_to_itself(rng, pair, _):
     return Pair(joined, np.concatenate([each.values for each in both]), pair.sparse, segments, mask)
 
 
+def join_to_nothing(rng, pair, _):
+    """A choice of no rows, which has a source of its own, adds none."""
+    given = scipy.sparse.csr_matrix(pair.values + 1) if pair.sparse else pair.values + 1
+    none = [view(given), pair.view][rng.integers(2)][np.zeros(len(pair.values), bool)]
+    order = slice(None, None, int(rng.choice([1, -1])))
+    joined = concat([none, pair.view][order], join="position" if pair.view.columns else None)
+    mask = pair.mask if has_mask(joined) is not False else None
+    return Pair(joined, pair.values, pair.sparse, joined.segments, mask)
+
+
 def cache(rng, pair, folder):
     if pair.mask is not None:
         return pair
@@ -210,7 +220,7 @@ def check_together(rng, pairs):
 def test_any_chain_of_views_gives_what_numpy_does(kind, stored, tmp_path):
     rng, (ranks, make) = seeded("chains", kind), SOURCES[kind]
     operations = [index] * 5 + [window] * 3 + [patch, map_] * 2
-    operations += [cast, join, join_to_itself, cache, encode]
+    operations += [cast, join, join_to_itself, join_to_nothing, cache, encode]
     for _ in range(ROUNDS):
         shape = (rng.integers(1, 30), *rng.integers(1, 8, rng.choice(ranks) - 1))
         x = (rng.integers(0, 100, shape) * (rng.random(shape) < 0.7)).astype(
@@ -232,6 +242,35 @@ def test_any_chain_of_views_gives_what_numpy_does(kind, stored, tmp_path):
         )
         if kind in ("numpy", "files", "h5ad-files"):
             check(replace(pairs[-1], view=pickle.loads(pickle.dumps(pairs[-1].view))))
+
+
+@pytest.mark.parametrize("storage", [None, {"chunks": (2, 4, 4), "compression": 1}])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda v: v,
+        lambda v: v[:, 1:].astype("f8"),
+        lambda v: v.windows(2),
+        lambda v: v.windows(2, episodes="rows", pad=(1, 0)),
+        lambda v: v.patches((3, 3)),
+        lambda v: v.windows(2).patches((3, 3)),
+        lambda v: v.map(np.negative),
+    ],
+)
+def test_a_view_of_no_rows_adds_none_to_a_join(make, storage, stored):
+    x = np.arange(160, dtype="f4").reshape(10, 4, 4)
+    first, second = (make(view(stored(v, **storage) if storage else v)) for v in (x, x + 1000))
+    rows, none = second.read(), first[:0]
+    assert none.read().shape == (0, *rows.shape[1:])
+    for pieces, expected in [
+        ([none, second], rows),
+        ([second[1::2], none], rows[1::2]),
+        ([second[:1], none, none, second[3:]], np.delete(rows, [1, 2], 0)),
+        ([concat([none, none]), second], rows),
+    ]:
+        same((joined := concat(pieces)).read(), expected)
+        batch = NDArrayIter(joined, None, len(expected), True).next()
+        same(batch.data[0], expected[batch.index])
 
 
 def test_an_index_is_taken_as_numpy_takes_it_or_refused():
