@@ -20,7 +20,7 @@ from ndbatch.arrays import Array
 from ndbatch.machine import lost_names
 from ndbatch.sources.hdf5 import encodings, remote
 from ndbatch.sources.hdf5.contents import stand_in, storage_of, visited
-from ndbatch.sources.hdf5.handle import H5PY_LOCK, SIGNATURE, Handle, file_object, reopening
+from ndbatch.sources.hdf5.handle import H5PY_LOCK, SIGNATURE, Handle, open_objects, reopening
 from ndbatch.sources.hdf5.linked_files import LinkedFiles
 from ndbatch.sources.hdf5.meanings import files_of, outline_of
 from ndbatch.sources.hdf5.netcdf import RENAMED, variable
@@ -210,12 +210,9 @@ def ready_for_fork() -> list[int] | None:
     """Return the descriptors of the open files, or None if a forked child could not read them."""
     descriptors = []
     with H5PY_LOCK:
-        kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
-        files = {h5py.h5i.get_file_id(item) for item in h5py.h5f.get_obj_ids(types=kinds)}
-        for file in map(h5py.File, files):
-            ours = file.driver == "fileobj" and remote.is_ours(file_object(file))
+        for file in {file for _, file in open_objects()}:
             # Other drivers seek, and children share a position.
-            if file.driver not in ("sec2", "core") and not ours:
+            if file.driver not in ("sec2", "core") and not remote.is_ours(file):
                 return None
             if file.mode != "r":
                 file.flush()  # A child that evicts unwritten data from a cache would write it.

@@ -139,12 +139,7 @@ class Handle:
     def close(self) -> None:
         """Close the file, unless it is the user's."""
         if self._opened_by_us is not None:
-            # `File.close` looks at every h5py object that there is. libhdf5 closes a file by itself
-            # once its last object is released.
-            with H5PY_LOCK:
-                for own in (self.dataset.id, self._opened_by_us.id):
-                    while own.valid:
-                        h5py.h5i.dec_ref(own)
+            release([self.dataset.id, self._opened_by_us.id])
 
     def damaged(self, corner: tuple[int, ...], fault: Exception) -> DamagedChunk:
         """Return the error for a chunk that does not decode."""
@@ -337,6 +332,21 @@ class _FoundHandle(Handle):
                         self.linked.check(item, None)
                 except OSError as error:
                     raise OSError(f"Cannot read {self}: {printable(error)}") from None
+
+
+def open_objects() -> Iterator[tuple[Any, Any]]:
+    """Yield the identifier of each open file, group and dataset, and its file. Hold h5py's lock."""
+    kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
+    for own in h5py.h5f.get_obj_ids(types=kinds):
+        yield own, h5py.File(h5py.h5i.get_file_id(own))
+
+
+def release(identifiers: Sequence[Any]) -> None:
+    """Close these. libhdf5 closes a file by itself once its last object is released."""
+    with H5PY_LOCK:  # `File.close` would look at every h5py object that there is.
+        for own in identifiers:
+            while own.valid:
+                h5py.h5i.dec_ref(own)
 
 
 def watched_files(title: str, item: Any) -> list[Handle]:

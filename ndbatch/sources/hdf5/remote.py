@@ -8,8 +8,10 @@ needed them is tried again.
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +22,14 @@ import numpy as np
 
 from ndbatch.arrays import Rows, consecutive, disjoint, ranges
 from ndbatch.sources.hdf5 import encodings
-from ndbatch.sources.hdf5.handle import SIGNATURE, Handle
+from ndbatch.sources.hdf5.handle import (
+    H5PY_LOCK,
+    SIGNATURE,
+    Handle,
+    file_object,
+    open_objects,
+    release,
+)
 from ndbatch.sources.named import HEAD_BYTES, SeenFile
 
 T = TypeVar("T")
@@ -35,6 +44,7 @@ _MOST_METADATA_BYTES = 2**16
 # an index of chunks have room for 64 children, and the leaves of a group's take this much.
 _TREE, _TREE_HEADER, _CHUNK_CHILDREN, _GROUP_LEAF_BYTES = b"TREE", 24, 64, 328
 _thread = threading.local()
+_FILE_OBJECTS: weakref.WeakSet[_FileObject] = weakref.WeakSet()
 
 
 @dataclass
@@ -212,6 +222,7 @@ class _FileObject:
 
     def __init__(self, pages: Pages) -> None:
         self._pages, self._position = pages, 0
+        _FILE_OBJECTS.add(self)
 
     def __repr__(self) -> str:
         return self._pages.file.path
@@ -229,9 +240,17 @@ class _FileObject:
         return data.ljust(size, b"\0")
 
 
-def is_ours(stream: object) -> bool:
-    """Say whether a file object is one of these, whose position a fork does not share."""
-    return isinstance(stream, _FileObject)
+def is_ours(file: Any) -> bool:
+    """Say whether an h5py file reads one of these, whose position a fork does not share."""
+    return file.driver == "fileobj" and isinstance(file_object(file), _FileObject)
+
+
+@atexit.register
+def _close_all() -> None:
+    """libhdf5 closes what is left once Python has ended, and over a file object that crashes."""
+    if _FILE_OBJECTS:
+        with H5PY_LOCK:
+            release([own for own, file in open_objects() if is_ours(file)])
 
 
 def is_opening() -> bool:
