@@ -8,7 +8,7 @@ import os
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +49,7 @@ from ndbatch.sources.zarr_files import (
     open_chunks,
     remote_folder_of,
 )
-from ndbatch.sources.zarr_remote import RemoteFolder
+from ndbatch.sources.zarr_remote import RemoteFolder, one_read
 from ndbatch.stats import count_read
 from ndbatch.storage.layout import Piece, Tile, grid, tiles
 from ndbatch.text import a_type, printable
@@ -107,7 +107,8 @@ def answer(
         for file in files:
             file.check()
         try:
-            values = indexer[key]
+            with one_read() if remote_folder_of(array) else nullcontext():
+                values = indexer[key]
             values = values.data if is_xarray(values) else values  # This reads it.
             return values.compute() if _is_dask(values) else values
         except StopIteration as error:  # It would look like the end of the epoch.
@@ -145,12 +146,14 @@ def open_array_like(title: str, array: Any, layout: str) -> Source:
 
 
 def _is_damage(error: Exception) -> bool:
-    """A timeout, and any other error that the system names, keeps its type."""
+    """A timeout, an error that the system names, and an `OSError` of ours all stay as they are."""
     named = isinstance(error, TimeoutError | ConnectionError) or getattr(error, "errno", None)
     if named or isinstance(error, _WRONG_INDEX):
         return False
-    modules = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_tb(error.__traceback__))
-    return any(module.partition(".")[0] in _READERS for module in modules)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
+    ours = isinstance(error, OSError) and packages[-1] == "ndbatch"
+    return not (ours or _READERS.isdisjoint(packages))
 
 
 def _best_source(reader: _Reader) -> Source | None:

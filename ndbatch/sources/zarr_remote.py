@@ -9,9 +9,11 @@ from __future__ import annotations
 import importlib
 import json
 import posixpath
+import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -21,6 +23,8 @@ from ndbatch.storage.remote import POLL_SECONDS, Answer, Location, RemoteFile, V
 #: One of these is in the folder of every array and group.
 MARKS = ("zarr.json", ".zarray", ".zgroup")
 _METADATA = (*MARKS, ".zattrs", ".zmetadata")
+# Why the read that is under way should end. It is empty while there is no such reason.
+_ENDINGS: ContextVar[list[Exception] | None] = ContextVar("_ENDINGS", default=None)
 
 
 class RemoteFolder:
@@ -158,6 +162,26 @@ class _File(RemoteFile):
         self.version = version
 
 
+@contextmanager
+def one_read() -> Iterator[None]:
+    """Raise our store's first fault at the end, and until then have it tell zarr of no more chunks.
+
+    If zarr 3 saw the fault, it would leave the rest of the read running, even into the exit.
+    """
+    token = _ENDINGS.set(endings := list[Exception]())
+    try:
+        yield
+    except BaseException:
+        # Ctrl-C, a damaged chunk or the exit itself has left the rest running. Let it notice.
+        endings.append(CancelledError())
+        time.sleep(2 * POLL_SECONDS)
+        raise
+    finally:
+        _ENDINGS.reset(token)
+    if endings:
+        raise endings.pop()
+
+
 @cache
 def _store_class() -> Any:
     zarr = importlib.import_module("zarr")
@@ -224,13 +248,22 @@ class _StoreOfZarr3:
     async def _fetched(self, key: str, start: int, stop: int | None) -> bytes | None:
         import asyncio  # It is slow to import, and zarr has done so.
 
-        if (request := self.remote_folder.sent(key, start, stop)) is not None:
-            answer = asyncio.wrap_future(request)
-            while not (await asyncio.wait([answer], timeout=POLL_SECONDS))[0]:
-                if UNWANTED.get()():
-                    answer.cancel()
-                    raise CancelledError
-        return self.remote_folder.received(key, request)
+        if endings := _ENDINGS.get():
+            return None
+        try:
+            if (request := self.remote_folder.sent(key, start, stop)) is not None:
+                answer = asyncio.wrap_future(request)
+                while not (await asyncio.wait([answer], timeout=POLL_SECONDS))[0]:
+                    if endings or UNWANTED.get()():
+                        answer.cancel()
+                        raise CancelledError
+            return self.remote_folder.received(key, request)
+        except Exception as error:
+            if endings is None:
+                raise
+            if not endings:
+                endings.append(error)
+            return None
 
     def _refuse(self, *arguments: Any) -> None:
         raise NotImplementedError("The store only reads single keys.")

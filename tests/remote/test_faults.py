@@ -202,17 +202,18 @@ def test_ctrl_c_ends_a_wait_and_leaves_no_thread(kind, num_workers, server, monk
     assert set(our_threads()) <= before
 
 
+def for_zarr_to_decode(server, x):
+    """Return the URL of an array in Fortran's order, whose chunks only zarr itself decodes."""
+    zarr = pytest.importorskip("zarr")
+    version = {} if zarr.__version__.startswith("2.") else {"zarr_format": 2}
+    zarr.array(x, store=str(server.folder / "data"), chunks=(10, 24), order="F", **version)
+    return f"{server.url}/data"
+
+
 def test_a_chunk_that_zarr_waits_for_holds_up_no_other_read(server, monkeypatch):
     monkeypatch.setattr(transport, "STALL_SECONDS", 60)
-    zarr, x = pytest.importorskip("zarr"), table(40)
-    version = {} if zarr.__version__.startswith("2.") else {"zarr_format": 2}
-    # Only zarr itself decodes chunks in this order.
-    zarr.array(x, store=str(server.folder / "data"), chunks=(10, 24), order="F", **version)
-    rows, asked, others_read = (
-        open_array(f"{server.url}/data"),
-        threading.Event(),
-        threading.Event(),
-    )
+    rows = open_array(for_zarr_to_decode(server, x := table(40)))
+    asked, others_read = threading.Event(), threading.Event()
     waits = []
 
     def fault(request):
@@ -229,6 +230,46 @@ def test_a_chunk_that_zarr_waits_for_holds_up_no_other_read(server, monkeypatch)
         others_read.set()
         same(last.result(), x[30:])
     assert waits == [True]
+
+
+@pytest.mark.parametrize(("status", "words"), [(403, "refused"), (503, "503"), (404, "removed")])
+def test_a_chunk_that_fails_zarr_is_an_error_in_our_words_and_never_a_gap(status, words, server):
+    rows = open_array(for_zarr_to_decode(server, x := table(400)))
+    same(rows.read(), x)
+    server.fault = lambda request: status if request.path == "data/17.0" else None
+    with pytest.raises(OSError, match=words) as raised:
+        rows.read()
+    assert str(raised.value).count("Cannot read") == 1
+    server.fault = lambda request: None
+    same(rows.read(), x)
+
+
+@pytest.mark.parametrize("fault", ["stall", 403])
+def test_a_program_ends_quietly_in_a_read_of_zarrs(fault, server):
+    url = for_zarr_to_decode(server, table(1000))
+    faults = {"data/30.0": fault} | {f"data/{number}.0": "stall" for number in range(31, 100)}
+    server.fault = lambda request: faults.get(request.path)
+    code = """
+        import os, sys, time, ndbatch
+        os.dup2(1, 2)
+        rows = ndbatch.open_array(sys.argv[1])
+        print((it := ndbatch.NDArrayIter(rows, None, 10)).next().data[0][0, 0])
+        time.sleep(0.3)
+    """
+    assert python(code, url) == "1.0\n"
+
+
+@pytest.mark.parametrize("kind", ["gzip", "szip"])
+def test_a_program_ends_quietly_though_a_thread_keeps_its_files_open(kind, server):
+    WRITERS[kind](server.folder / "data", table())
+    code = """
+        import os, sys, threading, time, ndbatch
+        os.dup2(1, 2)
+        it = ndbatch.NDArrayIter(ndbatch.open_array(sys.argv[1], "x"), None, 10)
+        threading.Thread(target=lambda: time.sleep(99), daemon=True).start()
+        print(it.next().data[0][0, 0])
+    """
+    assert python(code, f"{server.url}/data") == "1.0\n"
 
 
 @pytest.mark.parametrize("kind", ["gzip", "szip", "zarr2"])
