@@ -124,6 +124,11 @@ def _weights(given: Any, codes: Rows, count: int | None, names: dict[int, Any] |
         listed, values = _codes_named(list(given), names), checked_weights(list(given.values()))
         if values.ndim != 1:
             raise ValueError("weights has several numbers for a group. Pass one for each.")
+        if count and not names and listed.max(initial=0) >= count:
+            raise ValueError(
+                f"weights has the key {listed.max()}, and there are {count} groups. They are "
+                "numbered anew if a view leaves a segment out, so choose the rows with rows=."
+            )
     else:
         values, least = checked_weights(given), max(count or 0, int(codes[-1]) + 1)
         if values.ndim != 1 or len(values) < least or (count and len(values) > least):

@@ -81,7 +81,8 @@ class View:
             return _made(patch_mask_of(self._recipe))
         if not self._recipe.windows:
             raise AttributeError(
-                f"{self!r} has no mask. Take that of .windows() or .patches(), before map()."
+                f"{self!r} has no mask. Take that of .windows() or .patches(), before any map() or "
+                "concat(), and join the masks."
             )
         return _made(mask_of(self._recipe))
 

@@ -54,9 +54,11 @@ def windowed(
         )
     windows = Windows.over(found, length, stride, pad)
     if not len(windows):
+        longest = found.lengths.max(initial=0)
+        remedy = "Lower length, or raise pad." if longest else "Pass at least one step."
         raise ValueError(
             f"length={length} gives no window, since the longest episode of {recipe.name} has "
-            f"{found.lengths.max(initial=0)} steps and pad={pad}. Lower length, or raise pad."
+            f"{longest} steps and pad={pad}. {remedy}"
         )
     given = {
         "stride": stride != 1 and stride,

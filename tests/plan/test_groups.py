@@ -274,6 +274,14 @@ def test_refusals(options, error, words):
         NDArrayIter(Ragged([[1]] * 4), **{"shuffle": True} | options)
 
 
+def test_weights_by_number_never_go_to_another_segment_after_a_slice():
+    files = concat([np.full(2, number) for number in range(3)])
+    options = {"shuffle": True, "groups": "segments", "weights": {0: 0, 1: 1, 2: 0}}
+    with pytest.raises(ValueError, match=r"key 2, and there are 2 groups.*rows="):
+        NDArrayIter(files[2:], **options)
+    same(NDArrayIter(files, None, 4, rows=range(2, 6), **options).next().data[0], [1] * 4)
+
+
 def test_groups_that_cannot_be_found_are_refused():
     both = concat([np.arange(3), np.arange(4)])
     for kind in ("segments", "pieces"):

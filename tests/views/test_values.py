@@ -57,6 +57,7 @@ RAGGED, TEXT = view(Ragged([[1], [2, 3]], pad_value=-1)), view(["b", "a"])
         (lambda: V.windows(2, pad=(0, -1)), ValueError, r"pad\[1\]=-1"),
         (lambda: V.windows(2, pad=(1, 0), pad_value=np.nan), ValueError, "pad_value=nan"),
         (lambda: V.windows(6), ValueError, "no window.*has 5 steps.*raise pad"),
+        (lambda: V[:0].windows(2, pad=(5, 5)), ValueError, "has 0 steps.*at least one step"),
         (lambda: V.windows(2, episodes=[2, 5]), ValueError, r"adds up to 7.*np.diff\(ends"),
         (lambda: V.windows(2, episodes=[6, -1]), ValueError, "not a list of lengths"),
         (lambda: V.windows(2, episodes="row"), ValueError, "or 'rows'"),
