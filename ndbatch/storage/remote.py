@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import bisect
 import fnmatch
 import glob
 import importlib
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager
@@ -43,6 +45,13 @@ _REMEDIES = {
     PermissionError: "Check your credentials, and storage_options.",
     Unreachable: "Check the server and the network. Asking again tries anew.",
 }
+
+
+@atexit.register
+def _close_clients() -> None:
+    """Registered on import, this runs after a program's own handlers, which may still read."""
+    if transport := sys.modules.get("ndbatch.storage.transport"):
+        transport.close_clients()
 
 
 def is_url(value: object) -> bool:

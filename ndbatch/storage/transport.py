@@ -58,6 +58,12 @@ def client_of(system: System) -> Client:
     return client
 
 
+def close_clients() -> None:
+    """End all requests and connections, at exit."""
+    for client in list(_CLIENTS.values()):
+        client.close()
+
+
 def _loop() -> asyncio.AbstractEventLoop:
     if os.getpid() not in _LOOPS:
         # A fork would share an epoll with its parent, and take the parent's sockets out of it.
@@ -81,7 +87,8 @@ class Client:
         self._answered, self._given_up = 0, Unreachable()
         # The loop itself holds a task only weakly.
         self._tasks: set[asyncio.Task[Any]] = set()
-        weakref.finalize(self, _close, self._files, self._tasks, self._loop, os.getpid())
+        self.close = partial(_close, self._files, self._tasks, self._loop, os.getpid())
+        weakref.finalize(self, self.close).atexit = False
 
     def get(self, path: str, start: int, stop: int | None) -> Future[Answer | OSError]:
         """Start to fetch a range, or as much of it as the file has."""

@@ -293,6 +293,17 @@ def test_a_program_ends_quietly_while_its_requests_stall(kind, server):
     assert python(code, f"{server.url}/data") == "1.0\n"
 
 
+def test_an_exit_handler_can_still_read(server):
+    WRITERS["szip"](server.folder / "data", table())
+    code = """
+        import atexit, os, sys, ndbatch
+        os.dup2(1, 2)
+        atexit.register(lambda: print(rows[1400][0]))
+        rows = ndbatch.open_array(sys.argv[1], "x")
+    """
+    assert python(code, f"{server.url}/data") == "1401.0\n"
+
+
 @pytest.mark.usefixtures("no_aws")
 @pytest.mark.once
 def test_a_program_ends_quietly_with_its_connections_open(server):
