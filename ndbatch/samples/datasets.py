@@ -318,10 +318,11 @@ class _InFile(ArrayDataset[Any]):
         return samples.__getitem__
 
 
-def stored_columns(dataset: Any) -> tuple[dict[int, SourceView], list[Any]]:
+def stored_columns(dataset: Any, changing: bool) -> tuple[dict[int, SourceView], list[Any]]:
     """Return the views beneath a dataset of which a chunk serves many samples, by their places.
 
-    Also return the indices of each subset on the way there.
+    Also return the indices of each subset on the way there. With `changing`, files that we read
+    and that may be written to count as well.
     """
     subsets = []
     while True:
@@ -338,9 +339,11 @@ def stored_columns(dataset: Any) -> tuple[dict[int, SourceView], list[Any]]:
     found = {}
     for place, column in enumerate(dataset._columns):
         for leaf in column.view.leaves if isinstance(column, SourceRows) else ():
-            groups, row_map = leaf.source.groups, leaf.row_map
+            groups, hints, row_map = leaf.source.groups, leaf.source.hints, leaf.row_map
             shared = row_map and (row_map.length > 1 or row_map.overlapping)
-            if groups and groups.decoded_bytes and (groups.rows > 1 or shared):
+            decoded = groups and groups.decoded_bytes and (groups.rows > 1 or shared)
+            writable = groups and not (hints.stable or hints.foreign or hints.in_memory)
+            if decoded or (changing and writable):
                 found[place] = column.view
     return found, subsets
 

@@ -234,10 +234,11 @@ class DataLoader(Loader[Any], Generic[Sample]):
             self._check(plan.epoch(0))
         batchify, watch = self._batchify or Stack(), Watch(self._samples)
         maker = Maker(self._samples, batchify, self._batchify_argument, watch)
-        stored = StoredSamples(
-            self._samples, replace(self._limits, num_workers=None if self.num_workers else 0)
-        )
-        return plan, SampleReader(maker, self._dataset, self._delivery, self._workers, stored)
+        workers = self._workers
+        limits = replace(self._limits, num_workers=None if workers.count else 0)
+        persist = workers.persistent and workers.count > 0 and not workers.threads
+        stored = StoredSamples(self._samples, limits, persist)
+        return plan, SampleReader(maker, self._dataset, self._delivery, workers, stored)
 
 
 def _plan(

@@ -234,19 +234,20 @@ class ArrayReader:
 # A loader's samples that are made from compressed rows.
 #
 # A worker would decode a chunk for each sample. So the loader reads those rows itself, through the
-# store as `NDArrayIter` does, and each task takes its own along.
+# store as `NDArrayIter` does, and each task takes its own along. It does the same with a writable
+# file if worker processes persist, since their libhdf5 would go on with what it has cached of that.
 
 
 class StoredSamples:
     """Makes the tasks for a dataset. It keeps what its reader does, from one epoch to the next."""
 
-    def __init__(self, dataset: Any, limits: Limits) -> None:
-        self._dataset, self._limits = dataset, limits
+    def __init__(self, dataset: Any, limits: Limits, workers_persist: bool) -> None:
+        self._dataset, self._limits, self._workers_persist = dataset, limits, workers_persist
         self._reader: Any = None
         self._shuffled: bool | str = False
 
     def __reduce__(self) -> Any:
-        return StoredSamples, (self._dataset, self._limits)
+        return StoredSamples, (self._dataset, self._limits, self._workers_persist)
 
     def tasks(self, epoch: Epoch, first: int) -> Generator[Task, None, None]:
         """Yield the tasks from the batch `first` on."""
@@ -264,7 +265,7 @@ class StoredSamples:
 
     def _rows(self, epoch: Epoch, first: int) -> Generator[dict[int, Any], None, None]:
         """Yield each batch's rows of the stored columns, if there are any."""
-        views, subsets = stored_columns(self._dataset)
+        views, subsets = stored_columns(self._dataset, changing=self._workers_persist)
         if not views:
             return
         plan, groups, batches = epoch.plan, epoch.order.listed_batches, range(first, epoch.batches)

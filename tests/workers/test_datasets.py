@@ -20,6 +20,24 @@ def test_workers_see_each_epochs_dataset_unless_they_persist(run, kind):
     assert run(code, kind) == ["0", "10", "2", "1"]
 
 
+def test_persistent_workers_never_pair_a_writable_files_old_rows_with_its_new_ones(run):
+    code = """
+        file, storage = h5py.File("a.h5", "w"), {"chunks": True, "compression": 1}
+        ragged = file.create_dataset("ragged", (8,), h5py.vlen_dtype("i4"), **storage)
+        labels = file.create_dataset("labels", (8,), "i4", **storage)
+        wide = file.create_dataset("wide", (8, 9), "i4", chunks=(1, 9), compression=1)
+        for row in range(8):
+            ragged[row] = [0, 0]
+        dataset = ArrayDataset(ragged, labels, wide).transform(lambda *sample: np.hstack(sample))
+        with DataLoader(dataset, 4, True, persistent_workers=True, **options) as loader:
+            for value in range(3):
+                for row in range(8):
+                    ragged[row], labels[row], wide[row] = [value] * 2, value, value
+                print(*np.unique(list(loader)))
+    """
+    assert run(code, "fork") == ["0", "1", "2"]
+
+
 @pytest.mark.parametrize("kind", PROCESSES)
 def test_worker_init_fn_sets_up_each_worker_in_each_epoch(run, kind):
     code = """
