@@ -210,7 +210,7 @@ def ready_for_fork() -> list[int] | None:
     """Return the descriptors of the open files, or None if a forked child could not read them."""
     descriptors = []
     with H5PY_LOCK:
-        for file in {file for _, file in open_objects()}:
+        for file in map(h5py.File, {file for _, file in open_objects()}):
             # Other drivers seek, and children share a position.
             if file.driver not in ("sec2", "core") and not remote.is_ours(file):
                 return None

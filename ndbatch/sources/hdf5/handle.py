@@ -335,10 +335,10 @@ class _FoundHandle(Handle):
 
 
 def open_objects() -> Iterator[tuple[Any, Any]]:
-    """Yield the identifier of each open file, group and dataset, and its file. Hold h5py's lock."""
+    """Yield the identifiers of each open object and of its file. Hold h5py's lock."""
     kinds = h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_DATASET | h5py.h5f.OBJ_GROUP
     for own in h5py.h5f.get_obj_ids(types=kinds):
-        yield own, h5py.File(h5py.h5i.get_file_id(own))
+        yield own, h5py.h5i.get_file_id(own)
 
 
 def release(identifiers: Sequence[Any]) -> None:

@@ -250,7 +250,7 @@ def _close_all() -> None:
     """libhdf5 closes what is left once Python has ended, and over a file object that crashes."""
     if _FILE_OBJECTS:
         with H5PY_LOCK:
-            release([own for own, file in open_objects() if is_ours(file)])
+            release([own for own, file in open_objects() if is_ours(h5py.File(file))])
 
 
 def is_opening() -> bool:
