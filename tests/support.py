@@ -1,5 +1,6 @@
 """What several test modules need: oracles, probes and fresh interpreters."""
 
+import gc
 import importlib.util
 import json
 import mmap
@@ -138,6 +139,12 @@ def descriptors():
         with suppress(OSError):  # The listing's own is closed by now.
             found.add((number, *os.fstat(number)[1:3]))
     return found
+
+
+def settled_descriptors():
+    """Return those to compare with later, once the garbage of earlier tests has closed its own."""
+    gc.collect()
+    return descriptors()
 
 
 def python(code, *arguments, **environment):

@@ -13,7 +13,7 @@ import pytest
 
 from ndbatch import NDArrayIter
 from ndbatch.plan import epoch
-from tests.support import Lazy, descriptors, our_threads, python, same, values
+from tests.support import Lazy, descriptors, our_threads, python, same, settled_descriptors, values
 
 X = np.arange(100)
 
@@ -109,11 +109,11 @@ def run_to_the_last_batch(it):
 )
 @pytest.mark.parametrize("transform", [None, lambda arrays, rng: arrays])
 def test_no_thread_or_descriptor_outlives_a_loop(leave, transform, on_disk):
-    before = descriptors()
+    before = settled_descriptors()
     options = {"transform": transform, "num_workers": 2, "buffer_bytes": 500_000}
     it = NDArrayIter(on_disk, None, 64, True, scratch=False, **options)
     leave(it)
-    assert not our_threads() and descriptors() <= before
+    assert (our_threads(), descriptors()) == ([], before)
 
 
 def test_dropping_the_iterator_frees_everything_without_the_collector(on_disk):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ndbatch import ArrayDataset, DataLoader, NDArrayIter, open_hdf5, view
-from tests.support import ROOT, Lazy, decodes, descriptors, python, same
+from tests.support import ROOT, Lazy, decodes, descriptors, python, same, settled_descriptors
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="these look into /proc"),
@@ -54,14 +54,14 @@ def files_in(folder):
 
 
 def test_the_file_is_private_has_no_name_and_ends_with_the_iterator(path, folder):
-    before = descriptors()
+    before = settled_descriptors()
     with drain(build(path, scratch=folder)) as it:
         (file,) = files_in(folder)
         assert not os.stat(file).st_mode & 0o077 and not os.listdir(folder)
         assert repr(str(folder)) in it.explain()
     with open("/proc/self/maps") as maps:
         assert str(folder) not in maps.read()
-    assert descriptors() <= before and it.stats()["scratch_bytes"] == X.nbytes
+    assert descriptors() == before and it.stats()["scratch_bytes"] == X.nbytes
 
 
 def test_piles_end_with_their_loop(path, folder):
@@ -276,7 +276,6 @@ def test_a_kill_in_the_middle_of_a_scan_leaves_no_file(path, folder, mode):
 @both_ways
 def test_ctrl_c_in_the_middle_of_a_scan_leaves_no_thread_and_loses_no_row(path, folder, mode):
     code = """
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     before = len(os.listdir("/dev/fd"))
     for number in (0, 5, 20):
         it, seen = build(), []

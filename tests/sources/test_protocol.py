@@ -13,7 +13,7 @@ from ndbatch.columns import Cut, Dense
 from ndbatch.inputs import open_inputs
 from ndbatch.sources import Hints, Source, SourceView
 from tests.sources.test_ragged import KINDS, sequences
-from tests.support import descriptors, padded, same, seeded
+from tests.support import descriptors, padded, same, seeded, settled_descriptors
 from tests.test_contract import SOURCES, SPARSE
 
 X = np.arange(1, 361, dtype=np.int32).reshape(90, 4) % 7
@@ -114,7 +114,7 @@ def shards(folder, count):
 
 
 def test_a_wrapper_checks_and_closes_the_files_beneath_it(tmp_path):
-    before = descriptors()
+    before = settled_descriptors()
     source = Negated(opened(shards(tmp_path, 3)))
     with NDArrayIter(SourceView.plain(source), None, 8, True) as it:
         for batch in it:
@@ -122,7 +122,7 @@ def test_a_wrapper_checks_and_closes_the_files_beneath_it(tmp_path):
         os.truncate(tmp_path / "1.h5", 0)
         with pytest.raises(OSError, match=r"1\.h5.*shrunk"):
             list(it)
-    assert descriptors() <= before  # `source` is still alive.
+    assert descriptors() == before  # `source` is still alive.
 
 
 @pytest.mark.parametrize("number", [1, 17])

@@ -16,7 +16,16 @@ import pytest
 import scipy.sparse
 
 from ndbatch import NDArrayIter, Ragged, concat, open_hdf5, view
-from tests.support import Lazy, descriptors, python, same, to_numpy, traced_peak, write_csr
+from tests.support import (
+    Lazy,
+    descriptors,
+    python,
+    same,
+    settled_descriptors,
+    to_numpy,
+    traced_peak,
+    write_csr,
+)
 
 X = np.random.default_rng(0).integers(0, 9, (30_000, 32)).astype(np.float32)
 
@@ -48,13 +57,13 @@ def start(code, *arguments, **options):
 
 
 def test_a_copy_is_decoded_once_and_found_again(source, folder, unbatched):
-    rows, before = np.random.default_rng(0).integers(0, len(X), 20_000), descriptors()
+    rows, before = np.random.default_rng(0).integers(0, len(X), 20_000), settled_descriptors()
     for _ in range(2):
         chosen = open_hdf5(source, "x")[rows][:, 4:].astype("i1")
         copy = pickle.loads(pickle.dumps(chosen.cache(folder)))
         assert (copy.shape, copy.dtype, copy.segments) == (chosen.shape, "i1", None)
         same(copy[7], X[rows[7], 4:])
-        assert descriptors() <= before
+        assert descriptors() == before
         for shuffle in (True, "chunks"):
             with NDArrayIter(copy, None, 999, shuffle, seed=0, buffer_bytes=1000) as it:
                 same(it.idx, NDArrayIter(rows, None, 999, True, seed=0).idx)

@@ -12,7 +12,7 @@ import scipy.sparse
 from sklearn.model_selection import train_test_split
 
 from ndbatch import NDArrayIter, concat, open_hdf5, view
-from tests.support import decodes, descriptors, same
+from tests.support import decodes, descriptors, same, settled_descriptors
 
 GENES = np.array([f"g{number}" for number in range(2600)], object)
 pytestmark = pytest.mark.filterwarnings("ignore:(Writing zarr|Observation names|Variable names)")
@@ -293,13 +293,13 @@ def test_only_the_chosen_genes_are_buffered(tmp_path, shuffle):
 
 
 def test_a_view_of_files_holds_none_open_and_pickles_small(atlas):
-    before, chosen = descriptors(), open_hdf5(atlas[0], "X", join="outer")[:, 5:900]
+    before, chosen = settled_descriptors(), open_hdf5(atlas[0], "X", join="outer")[:, 5:900]
     row = chosen[70]
-    assert descriptors() <= before and len(pickle.dumps(chosen)) < 3000
+    assert descriptors() == before and len(pickle.dumps(chosen)) < 3000
     with NDArrayIter(chosen, open_hdf5(atlas[0], "obs/cell_type"), 8, True) as it:
         it.next()
         with pickle.loads(stored := pickle.dumps(it)) as twin:
             assert len(stored) < 10_000
             same(twin.next().data[0], it.next().data[0].toarray())
     same(pickle.loads(pickle.dumps(chosen))[70], row.toarray())
-    assert descriptors() <= before
+    assert descriptors() == before

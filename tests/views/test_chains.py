@@ -157,6 +157,8 @@ def join_to_nothing(rng, pair, _):
     order = slice(None, None, int(rng.choice([1, -1])))
     joined = concat([none, pair.view][order], join="position" if pair.view.columns else None)
     mask = pair.mask if has_mask(joined) is not False else None
+    # The piece of no rows may count as a segment of none.
+    assert [*filter(None, joined.segments)] == [*filter(None, pair.segments or [len(pair.values)])]
     return Pair(joined, pair.values, pair.sparse, joined.segments, mask)
 
 

@@ -3,8 +3,6 @@ import psutil
 PRELUDE = """
 import os, signal, sys, time, h5py, numpy as np, psutil
 from ndbatch import ArrayDataset, DataLoader
-# A shell's `&` has SIGINT ignored, and a script inherits that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 options = {"num_workers": 2, "thread_pool": sys.argv[1] == "threads"}
 if sys.argv[1] == "after-jax":
     import jax

@@ -11,7 +11,7 @@ import pytest
 
 from ndbatch import NDArrayIter, open_hdf5
 from ndbatch.sources.hdf5 import memory_map
-from tests.support import descriptors, python, same
+from tests.support import descriptors, python, same, settled_descriptors
 
 STORAGE = [{}, {"compression": "gzip"}, {"chunks": (2, 2)}, {"scaleoffset": 0}]
 X = np.arange(2000 * 3 * 4).reshape(-1, 4)
@@ -140,7 +140,7 @@ def test_a_file_found_changed_on_reopening_is_an_error(tmp_path, number, change)
 
 @pytest.mark.parametrize("end", ["close", "drop"])
 def test_the_files_are_free_once_the_iterator_ends(tmp_path, end):
-    paths, before = shards(tmp_path, 20), descriptors()
+    paths, before = shards(tmp_path, 20), settled_descriptors()
     source = open_hdf5(paths, "g/x")
     it = NDArrayIter(source, None, 4, True)
     it.next()
@@ -148,7 +148,7 @@ def test_the_files_are_free_once_the_iterator_ends(tmp_path, end):
         it.close()
     else:
         del it
-    assert descriptors() <= before
+    assert descriptors() == before
     for path in paths:
         h5py.File(path, "r+").close()
 
